@@ -1,0 +1,193 @@
+"""Files at a local path or any fsspec URL. Writes are atomic, and no name is ever read as a glob."""
+
+import hashlib
+import os
+import re
+import shutil
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from fsspec import AbstractFileSystem
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+Location = str | os.PathLike[str]
+T = TypeVar("T")
+
+PARTIAL_SUFFIX = ".partial"
+
+# Stock settings wait minutes for a frozen store. Callers retry on their own clock.
+_S3_OPTIONS: dict[str, Any] = {
+    "use_listings_cache": False,
+    "config_kwargs": {"connect_timeout": 5, "read_timeout": 30, "retries": {"total_max_attempts": 1}},
+}
+
+
+def is_local(location: Location) -> bool:
+    text = os.fspath(location)
+    return "://" not in text or text.startswith(("file://", "local://"))
+
+
+def normalize(location: Location) -> str:
+    """An absolute path, or the URL without its trailing slash."""
+    text = os.fspath(location)
+    if not is_local(text):
+        return text.rstrip("/")
+    return os.path.abspath(os.path.expanduser(text.split("://", 1)[-1]))
+
+
+def join(location: Location, *names: str) -> str:
+    return "/".join([normalize(location), *names])
+
+
+def name(location: Location) -> str:
+    return normalize(location).rpartition("/")[2]
+
+
+def parent(location: Location) -> str:
+    return normalize(location).rpartition("/")[0] or "/"
+
+
+def filesystem(location: Location) -> tuple[AbstractFileSystem, str]:
+    url = normalize(location)
+    if is_local(url):
+        return LocalFileSystem(), url
+    return url_to_fs(url, **(_S3_OPTIONS if url.startswith(("s3://", "s3a://")) else {}))
+
+
+def exists(location: Location) -> bool:
+    """Unlike fsspec's, this raises when the store cannot answer."""
+    fs, path = filesystem(location)
+    try:
+        fs.info(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def list_names(folder: Location) -> list[str]:
+    """Sorted names directly inside a folder; none if it is missing. Raises when the store cannot answer."""
+    fs, path = filesystem(folder)
+    try:
+        entries = [entry.rstrip("/") for entry in fs.ls(path, detail=False)]
+    except FileNotFoundError:
+        return []
+    return sorted(entry.rpartition("/")[2] for entry in entries if entry != path)
+
+
+def open_read(location: Location) -> IO[bytes]:
+    fs, path = filesystem(location)
+    return open(path, "rb") if is_local(location) else fs.open(path, "rb")
+
+
+def read_bytes(location: Location) -> bytes:
+    fs, path = filesystem(location)
+    return fs.cat_file(path)
+
+
+@contextmanager
+def open_atomic(location: Location, check: Callable[[str], None] | None = None) -> Iterator[IO[bytes]]:
+    """Write a file that appears whole or not at all. `check` is given the written file, and raises to reject it."""
+    fs, path = filesystem(location)
+    if not is_local(location):
+        if "s3" not in fs.protocol:  # on S3 this would create a misspelt bucket
+            fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+        stream = fs.open(path, "wb", autocommit=False)
+        try:
+            yield stream
+            stream.close()
+            stream.commit()
+        except BaseException:
+            with suppress(Exception):
+                stream.discard()
+            stream.closed = True  # or its destructor would go on uploading
+            raise
+        if check:
+            check(normalize(location))
+        return
+
+    # The temporary file sits beside the target, because a rename is atomic only within one file system.
+    folder = os.path.dirname(path)
+    os.makedirs(folder, exist_ok=True)
+    partial = f"{path}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}"
+    try:
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if check:
+            check(partial)
+        os.replace(partial, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(partial)
+    _sync_folder(folder)
+
+
+def _sync_folder(folder: str) -> None:
+    """Make a rename survive a power cut, where the file system allows it."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_bytes(location: Location, data: bytes) -> None:
+    with open_atomic(location) as file:
+        file.write(data)
+
+
+def copy(source: Location, target: Location) -> None:
+    with open_read(source) as reader, open_atomic(target) as writer:
+        shutil.copyfileobj(reader, writer, 16 << 20)
+
+
+def remove(location: Location) -> None:
+    """Delete a file or a whole folder, if it is there."""
+    fs, path = filesystem(location)
+    with suppress(FileNotFoundError):
+        if not is_local(location):
+            for file in fs.find(path):
+                fs.rm_file(file)
+        elif os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)
+
+
+def cache_dir(purpose: str, location: Location | None = None) -> Path:
+    """A folder in the user's cache, optionally one that belongs to `location`. It is not created."""
+    root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "lightning_cosmos" / purpose
+    if location is None:
+        return root
+    digest = hashlib.sha256(os.fsencode(normalize(location))).hexdigest()[:12]
+    return root / f"{re.sub(r'[^A-Za-z0-9._-]', '_', name(location))[:60]}-{digest}"
+
+
+def in_background(function: Callable[[], T], thread_name: str) -> "Future[T]":
+    """Run in a daemon thread: unlike an executor's, one stuck on a frozen store cannot block the exit."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=thread_name, daemon=True).start()
+    return future
+
+
+def within(seconds: float, function: Callable[[], T]) -> T:
+    """Call `function`, and raise TimeoutError rather than wait longer than `seconds` for it."""
+    future = in_background(function, "cosmos-storage")
+    if not wait([future], seconds).done:
+        raise TimeoutError(f"no answer within {seconds:g} s")
+    return future.result()
