@@ -1,0 +1,77 @@
+"""Frames as the bytes of an mp4, GIF or PNG file."""
+
+import io
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from lightning_cosmos.errors import require
+
+SUFFIXES = (".mp4", ".gif", ".png")
+_SHORTEST_GIF_DELAY = 2  # centiseconds; browsers play anything shorter at 10 fps
+
+
+def encode_media(frames: np.ndarray, suffix: str, fps: float) -> bytes:
+    """Encode uint8 RGB frames (T,H,W,3). A PNG shows them side by side."""
+    suffix = suffix.lower()
+    require(suffix in SUFFIXES, f"cannot write {suffix!r} files; use one of {', '.join(SUFFIXES)}")
+    require(
+        frames.dtype == np.uint8 and frames.ndim == 4 and frames.shape[3] == 3 and frames.size,
+        f"frames must be uint8 with shape (T,H,W,3), not {frames.dtype} with shape {frames.shape}",
+    )
+    if suffix == ".png":
+        return _encode_png(frames)
+    require(0.01 <= fps <= 1000, f"fps must be between 0.01 and 1000, not {fps}")
+    return _encode_mp4(frames, fps) if suffix == ".mp4" else _encode_gif(frames, fps)
+
+
+def _encode_png(frames: np.ndarray) -> bytes:
+    from PIL import Image
+
+    output = io.BytesIO()
+    Image.fromarray(np.concatenate(list(frames), axis=1)).save(output, "PNG")
+    return output.getvalue()
+
+
+def _encode_gif(frames: np.ndarray, fps: float) -> bytes:
+    from PIL import Image
+
+    # Delays are whole centiseconds. Rounding the running time, not each delay, keeps the speed right.
+    times = [math.floor(100 * index / fps + 0.5) for index in range(len(frames) + 1)]
+    delays = np.diff(times).clip(_SHORTEST_GIF_DELAY) * 10
+    first, *rest = (Image.fromarray(frame) for frame in frames)
+    output = io.BytesIO()
+    first.save(output, "GIF", save_all=True, append_images=rest, duration=delays.tolist(), loop=0)
+    return output.getvalue()
+
+
+def _encode_mp4(frames: np.ndarray, fps: float) -> bytes:
+    import av
+    from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, Interpolation, VideoReformatter
+
+    # yuv420p has no odd sizes, so repeat the last row or column.
+    frames = np.pad(frames, [(0, 0), (0, frames.shape[1] % 2), (0, frames.shape[2] % 2), (0, 0)], mode="edge")
+    output = io.BytesIO()
+    with av.open(output, "w", format="mp4") as container:
+        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "16"})
+        stream.height, stream.width = frames.shape[1:3]
+        stream.pix_fmt = "yuv420p"
+        stream.thread_count = 1  # the bytes would depend on the number of cores
+        # Players guess the colours of an untagged file, and not all alike.
+        stream.colorspace, stream.color_range = Colorspace.ITU709, ColorRange.MPEG
+        stream.color_primaries, stream.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
+        converter = VideoReformatter()
+        for index, pixels in enumerate(frames):
+            frame = converter.reformat(
+                av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24"),
+                format="yuv420p",
+                dst_colorspace=Colorspace.ITU709,
+                dst_color_range=ColorRange.MPEG,
+                interpolation=Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.BITEXACT,
+                threads=1,
+            )
+            frame.pts = index
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return output.getvalue()

@@ -1,0 +1,30 @@
+"""Text files as editors and spreadsheets save them."""
+
+import codecs
+
+from lightning_cosmos.errors import InputError
+
+
+def decode_text(data: bytes) -> str:
+    """Decode UTF-8 with or without a byte order mark, UTF-16 or cp1252. Anything else is an InputError."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif b"\0" in data:  # UTF-16 without a mark: spaces and Latin letters have a zero high byte
+        encodings = ["utf-16-le" if data[1::2].count(0) >= data[::2].count(0) else "utf-16-be"]
+    else:
+        encodings = ["utf-8"] if data.startswith(codecs.BOM_UTF8) else ["utf-8", "cp1252"]
+    for encoding in encodings:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.lstrip("\ufeff")
+    raise InputError("not text in UTF-8, UTF-16 or cp1252; save it as UTF-8")
+
+
+def printable(text: str) -> str:
+    """One line that a terminal shows and does not obey: control characters become escapes."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
