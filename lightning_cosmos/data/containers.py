@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lightning_cosmos.data.files import Source, UnreadableFile
-from lightning_cosmos.data.pictures import MAX_PIXELS, check_pixels
+from lightning_cosmos.data.pictures import MAX_PIXELS, TOO_MANY_PIXELS, check_pixels
 from lightning_cosmos.data.timeline import Timeline
 
 if TYPE_CHECKING:
@@ -53,7 +53,6 @@ def open_video(source: Source) -> tuple["InputContainer", "VideoStream"]:
     video = videos[0]
     if video.codec_context is None:
         raise UnreadableFile("there is no decoder for its codec; export it as H.264")
-    check_pixels(video.height, video.width)
     for stream in container.streams:
         if stream is not video:
             stream.discard = Discard.all
@@ -68,7 +67,10 @@ def packets(container: "InputContainer", video: "VideoStream") -> Iterator["Pack
     import av
 
     with suppress(av.InvalidDataError):
-        yield from (packet for packet in container.demux(video) if packet.size)
+        for packet in container.demux(video):
+            is_cut = packet.is_corrupt and (packet.pos or 0) + packet.size >= (container.size or 0)
+            if packet.size and not is_cut:
+                yield packet
 
 
 def build_timeline(source: Source) -> Timeline:
@@ -76,23 +78,24 @@ def build_timeline(source: Source) -> Timeline:
     with decoding_errors():
         container, video = open_video(source)
         with container:
-            table, first = _read_packets(container, video)
-            ordered = container.format.name not in _DECODE_ORDER_FORMATS or not video.codec_context.has_b_frames
+            table, first, first_row = _read_packets(container, video)
+            format_name = container.format.name
+            ordered = format_name not in _DECODE_ORDER_FORMATS or not video.codec_context.has_b_frames
             tick = float(video.time_base or 1)
             nominal_fps = float(video.guessed_rate or video.average_rate or _DEFAULT_FPS)
             pixel_aspect = float(video.sample_aspect_ratio or 1)
 
     pts, dts, position, size, is_key, is_shown = table.T
     keys = np.flatnonzero(is_key)
-    start = keys[keys <= first.pts].max(initial=0)
+    start = keys[keys <= first_row].max(initial=0)
     shown = np.flatnonzero(is_shown)
     shown = shown[shown >= start]
     ordered = ordered and bool((pts[shown] != _MISSING).all()) and len(np.unique(pts[shown])) == len(shown)
-    if ordered and "mpeg" in container.format.name:
+    if ordered and format_name.startswith("mpeg"):
         ordered = _clock_is_steady(dts[shown])
     keys = np.union1d(keys[(keys > start) & (position[keys] >= 0)], [start])
     if ordered:
-        shown = shown[pts[shown] >= pts[first.pts]]  # a cut into an open GOP leaves frames that cannot be decoded
+        shown = shown[pts[shown] >= pts[first_row]]  # a cut into an open GOP leaves frames that cannot be decoded
         shown = shown[np.argsort(pts[shown])]
         ticks = pts[shown]
         numbers = np.full(len(table), -1, np.int32)
@@ -116,28 +119,31 @@ def build_timeline(source: Source) -> Timeline:
     return Timeline(seconds, numbers, seek_points, fps, height, width, transpose, flip_rows, flip_columns)
 
 
-def _read_packets(container: "InputContainer", video: "VideoStream") -> tuple[np.ndarray, "VideoFrame"]:
-    """One row a packet, and the first frame, whose `pts` is its packet's row."""
+def _read_packets(container: "InputContainer", video: "VideoStream") -> tuple[np.ndarray, "VideoFrame", int]:
+    """One row a packet, the first frame, and that frame's row."""
+    import av
+
     rows = array("q")
     decoded: list[VideoFrame] = []
-    seen_key = is_cut = False
+    seen_key = False
     is_vp8 = video.codec_context.name in ("vp8", "libvpx")
     for ordinal, packet in enumerate(packets(container, video)):
         is_hidden = packet.is_discard or (is_vp8 and not memoryview(packet)[0] & 0x10)  # VP8's show_frame bit
         rows.extend(_MISSING if value is None else value for value in (packet.pts, packet.dts, packet.pos))
         rows.extend((packet.size, packet.is_keyframe, not is_hidden))
-        is_cut = packet.is_corrupt
         seen_key = seen_key or packet.is_keyframe
         if seen_key and not decoded:
-            packet.pts = ordinal
-            decoded = video.decode(packet)
+            packet.pts = ordinal  # the decoder passes it on to the frame
+            with suppress(av.FFmpegError):  # a cut stream may become decodable only at a later keyframe
+                decoded = video.decode(packet)
     if seen_key and not decoded:
-        decoded = video.decode(None)
+        with suppress(av.FFmpegError):
+            decoded = video.decode(None)
+    if not decoded and not video.width:  # FFmpeg forgets a size that is over max_pixels
+        raise UnreadableFile(f"its frame size is missing or {TOO_MANY_PIXELS}, or export it again")
     if not decoded or decoded[0].pts is None:
         raise UnreadableFile(f"no frame can be decoded; {REENCODE}")
-    table = np.array(rows, np.int64).reshape(-1, 6)
-    table[-1, -1] &= not is_cut
-    return table, decoded[0]
+    return np.array(rows, np.int64).reshape(-1, 6), decoded[0], decoded[0].pts
 
 
 def _clock_is_steady(dts: np.ndarray) -> bool:

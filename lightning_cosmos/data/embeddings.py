@@ -37,7 +37,7 @@ def read_embedding(location: Location) -> np.ndarray:
     if array.ndim != 2 or not array.size or array.dtype.kind != "f":
         raise UnreadableFile(f"the embedding is {array.dtype} with shape {array.shape}; {_SAVE_AGAIN}")
     with np.errstate(over="ignore", invalid="ignore"):
-        array = np.require(array, np.float16 if array.itemsize == 2 else np.float32, "CWA")
+        array = np.require(array, np.float16 if array.itemsize == 2 else np.float32, ["C", "W", "A"])
     if not np.isfinite(array).all():
         raise UnreadableFile("the embedding holds NaN or infinity; compute it again in float32 or bfloat16")
     return array

@@ -107,7 +107,7 @@ def _open_image(source: Source) -> Iterator["Image"]:
 
 def _orientation(image: "Image") -> int:
     with suppress(Exception):  # viewers show a photo with broken EXIF data as it is stored
-        orientation = image.getexif().get(_EXIF_ORIENTATION)
+        orientation = image.getexif().get(_EXIF_ORIENTATION, 1)
         if orientation in range(1, 9):
             return int(orientation)
     return 1

@@ -11,6 +11,7 @@ import numpy as np
 
 from lightning_cosmos.data.containers import REENCODE, decoding_errors, open_video, packets
 from lightning_cosmos.data.files import Source, UnreadableFile
+from lightning_cosmos.data.hdr import HLG, PQ, tone_map
 from lightning_cosmos.data.pictures import Size, cover, fit, over_white
 from lightning_cosmos.data.timeline import SeekPoint, Timeline
 
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
 # Opening an mp4 parses an index as long as the video, so the last few long ones stay open.
 _KEPT_OPEN_FROM_FRAMES = 1000
 _KEPT_OPEN = 4
-_HDR_TRANSFERS = (16, 18)  # PQ and HLG
+_SEEK_COST_IN_FRAMES = 16
+_LONGEST_RECOVERY_IN_FRAMES = 600
 
 
 class _ThreadState(threading.local):
@@ -55,6 +57,13 @@ def read_video(source: Source, timeline: Timeline, indices: Sequence[int], size:
     return clip
 
 
+def _advance(decoded: Iterator[tuple[int, "VideoFrame"]], wanted: int) -> "VideoFrame | None":
+    for number, frame in decoded:
+        if number >= wanted:
+            return frame if number == wanted and not frame.is_corrupt else None
+    return None
+
+
 class _Decoder:
     def __init__(self, source: Source, timeline: Timeline) -> None:
         from av.video.reformatter import VideoReformatter
@@ -70,18 +79,25 @@ class _Decoder:
 
     def frames(self, indices: Sequence[int]) -> Iterator["VideoFrame | None"]:
         """The frame for each index, or None where it repeats the one before."""
-        decoded: Iterator[tuple[int, VideoFrame]] | None = None
-        number = -1
+        timeline = self._timeline
+        decoded: Iterator[tuple[int, VideoFrame]] = iter(())
+        previous = -1
         for wanted in indices:
-            if wanted == number:
+            if wanted == previous:
                 yield None
                 continue
-            row = self._timeline.row_before(wanted)
-            if decoded is None or self._timeline.seek_point(row).first_frame > number + 16:  # skip long gaps
+            row = timeline.row_before(wanted)
+            is_near = timeline.seek_points[row, 0] <= previous + _SEEK_COST_IN_FRAMES
+            frame = _advance(decoded, wanted) if is_near else None
+            # Some marked keyframes give pictures only later (intra refresh), so fall back on earlier ones.
+            rows = {row, max(row - 1, 0), timeline.row_before(wanted - _LONGEST_RECOVERY_IN_FRAMES)}
+            while frame is None and rows:
+                rows.remove(row := max(rows))
                 decoded = self._decode_from(row)
-            number, frame = next((pair for pair in decoded if pair[0] >= wanted), (-1, None))
-            if frame is None or number != wanted or frame.is_corrupt:
+                frame = _advance(decoded, wanted)
+            if frame is None:
                 raise UnreadableFile(f"frame {wanted} is damaged; {REENCODE}")
+            previous = wanted
             yield frame
 
     def _decode_from(self, row: int) -> Iterator[tuple[int, "VideoFrame"]]:
@@ -98,17 +114,9 @@ class _Decoder:
 
     def _decode_packets(self, row: int) -> Iterator[tuple[int, "VideoFrame"]]:
         """Frames in display order, each with its packet's ordinal."""
-        import av
-
         for ordinal, packet in enumerate(self._packets_from(row), self._timeline.seek_point(row).ordinal):
             packet.pts = ordinal  # the decoder passes it on to the frame
-            try:
-                frames = self._video.decode(packet)
-            except av.InvalidDataError:
-                if not packet.is_corrupt:  # the half packet that ends a cut file is not among its frames
-                    raise
-                continue
-            yield from ((frame.pts, frame) for frame in frames if frame.pts is not None)
+            yield from ((frame.pts, frame) for frame in self._video.decode(packet) if frame.pts is not None)
         yield from ((frame.pts, frame) for frame in self._video.decode(None) if frame.pts is not None)
 
     def _packets_from(self, row: int) -> Iterator["Packet"]:
@@ -146,24 +154,24 @@ class _Decoder:
         return self._upright(frame, scaled)[top : top + size[0], left : left + size[1]]
 
     def _upright(self, frame: "VideoFrame", size: Size) -> np.ndarray:
-        from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation
+        from av.video.reformatter import Interpolation
 
         timeline = self._timeline
         height, width = size[::-1] if timeline.transpose else size
         has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
-        is_hdr = frame.color_trc in _HDR_TRANSFERS
+        is_hdr = frame.color_trc in (PQ, HLG)
         exact = Interpolation.ACCURATE_RND | Interpolation.BITEXACT | Interpolation.FULL_CHR_H_INT
         pixels = self._scaler.reformat(
             frame,
             width,
             height,
-            "rgba" if has_alpha else "rgb24",
+            "rgb48le" if is_hdr else "rgba" if has_alpha else "rgb24",
             interpolation=Interpolation.BICUBIC | exact,
-            dst_color_trc=ColorTrc.BT709 if is_hdr else None,
-            dst_color_primaries=ColorPrimaries.BT709 if is_hdr else None,
             threads=1,
         ).to_ndarray()
-        if has_alpha:
+        if is_hdr:
+            pixels = tone_map(pixels, frame.color_trc, frame.color_primaries)
+        elif has_alpha:
             pixels = over_white(pixels)
         if timeline.transpose:
             pixels = pixels.swapaxes(0, 1)
