@@ -108,7 +108,10 @@ def measure_indexing(folder: Path, count: int) -> None:
     kept, peak = (size / 2**20 for size in tracemalloc.get_traced_memory())
     tracemalloc.stop()
     assert len(index.usable) == count
-    print(f"{count:,} files: first scan {first:.1f} s, second {second:.2f} s, peak {peak:.0f} MiB, kept {kept:.0f} MiB")
+    (folder / "000/0000000.txt").write_text("A new caption.")
+    edited = seconds(scan, folder)
+    times = f"first scan {first:.1f} s, second {second:.2f} s, after one edit {edited:.2f} s"
+    print(f"{count:,} files: {times}; the second peaks at {peak:.0f} MiB and keeps {kept:.0f} MiB")
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -55,7 +56,11 @@ def read_metadata(location: Location) -> list[MetadataRow]:
 
 
 def _tidy(caption: str) -> str:
-    return caption.replace("\r\n", "\n").replace("\r", "\n").strip()
+    """Captions that look the same become the same, whichever editor saved them."""
+    caption = unicodedata.normalize("NFC", caption).replace("\xa0", " ")
+    if "\n" in caption or "\r" in caption:
+        caption = "\n".join(line.rstrip() for line in re.split(r"\r\n?|\n", caption))
+    return caption.strip()
 
 
 def _column_name(heading: str) -> str:

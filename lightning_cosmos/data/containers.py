@@ -66,7 +66,8 @@ def packets(container: "InputContainer", video: "VideoStream") -> Iterator["Pack
     """The packets with data, up to where a file that was cut short ends."""
     import av
 
-    with suppress(av.InvalidDataError):
+    # PyAV ends with an IndexError if a stream has appeared midway, as they do in broadcast recordings.
+    with suppress(av.InvalidDataError, IndexError):
         for packet in container.demux(video):
             is_cut = packet.is_corrupt and (packet.pos or 0) + packet.size >= (container.size or 0)
             if packet.size and not is_cut:
@@ -87,7 +88,10 @@ def build_timeline(source: Source) -> Timeline:
 
     pts, dts, position, size, is_key, is_shown = table.T
     keys = np.flatnonzero(is_key)
-    start = keys[keys <= first_row].max(initial=0)
+    starts = keys[keys <= first_row]
+    if ordered:  # an edit list may open on a frame that is stored after a keyframe, but shown before it
+        starts = starts[pts[starts] <= pts[first_row]]
+    start = starts.max(initial=keys[0])
     shown = np.flatnonzero(is_shown)
     shown = shown[shown >= start]
     ordered = ordered and bool((pts[shown] != _MISSING).all()) and len(np.unique(pts[shown])) == len(shown)

@@ -55,9 +55,9 @@ class Source:
                 self.size, self.stamp = status.st_size, _local_stamp(status)
             else:
                 fs, path = storage.filesystem(self.location)
-                details = fs.info(path)
-                self.size, self.stamp = details["size"], _remote_stamp(details)
                 self._file = fs.open(path, "rb", block_size=_REMOTE_BLOCK_BYTES)
+                details = getattr(self._file, "details", None) or fs.info(path)  # S3 has asked already
+                self.size, self.stamp = details["size"], _remote_stamp(details)
 
     def read(self, count: int = -1) -> bytes:
         if self._failure is None:

@@ -1,14 +1,16 @@
 """What a data folder holds. Each file is read once, and the findings are kept in the user's cache."""
 
+import gc
+import hashlib
 import json
 import logging
 import math
 import os
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -62,37 +64,66 @@ def scan(root: Location, *, num_frames: int = 1, fps: float | None = None) -> Fo
     require(fps is None or 0 < fps < math.inf, f"fps must be a positive number, not {fps}")
     root = storage.normalize(root)
     stamps, unlisted = list_files(root)
-    layout = Layout(root, stamps)
-    skipped = unlisted + layout.skipped
-    if not layout.media and not skipped:
-        raise InputError(f"no clips or images in {root}; put mp4, mov, mkv, webm, avi, png or jpg files there")
+    entries, skipped = _saved_or_fresh_entries(root, stamps)
+    skipped += unlisted
+    require(entries or skipped, f"no clips or images in {root}; put mp4, mov, mkv, webm, avi, png or jpg files there")
+    usable = []
+    for entry in entries:
+        if entry.kind == "image" or (length := resampled_length(entry, fps)) >= num_frames:
+            usable.append(entry)
+        else:
+            shortfall = f"{length} frames{'' if fps is None else f' at {fps:g} fps'}, and {num_frames} are needed"
+            skipped.append(Skipped(entry.path, f"too short: {shortfall}; train on fewer frames or use a longer clip"))
+    return FolderIndex(root, usable, sorted(skipped))
 
+
+def _saved_or_fresh_entries(root: str, stamps: dict[str, str]) -> tuple[list[Entry], list[Skipped]]:
+    """An unchanged listing reuses the whole result. Otherwise each unchanged file reuses its record."""
+    listing = hashlib.sha256(os.fsencode("\0".join([*stamps, *stamps.values()]))).hexdigest()
+    with _collector_paused():
+        if saved := _load_cache(root, "entries", listing):
+            return list(map(Entry._make, saved["entries"])), list(map(Skipped._make, saved["skipped"]))
+
+    layout = Layout(root, stamps)
     caption_files = [layout.caption_file(path) for path in layout.media]
     readers: dict[str, Callable[[str], Record]] = dict.fromkeys(layout.media, _read_media)
     readers.update(dict.fromkeys(filter(None, caption_files), _read_caption))
     records = _current_records(root, readers, stamps)
 
-    usable = []
-    for path, caption_file in zip(layout.media, caption_files, strict=True):
-        try:
-            _, problem, *findings = records[path]
-            if problem:
-                raise UnreadableFile(problem)
-            kind, frames, width, height, own_fps, digest = findings
-            caption = (caption_file and _caption(caption_file, records[caption_file])) or layout.listed_caption(path)
+    entries, skipped = [], layout.skipped
+    with _collector_paused():
+        for path, caption_file in zip(layout.media, caption_files, strict=True):
+            try:
+                kind, frames, width, height, fps, digest = _findings(records[path])
+                caption = _findings(records[caption_file], f"its caption {caption_file}: ")[0] if caption_file else ""
+                caption = caption or layout.listed_caption(path)
+            except UnreadableFile as error:
+                skipped.append(Skipped(path, str(error)))
+                continue
             embedding = layout.embedding_file(path)
             stamp = stamps[embedding] if embedding else ""
-            entry = Entry(path, kind, frames, width, height, own_fps, caption, embedding, digest, stamp)
-            if kind == "video" and (length := resampled_length(entry, fps)) < num_frames:
-                rate = "" if fps is None else f" at {fps:g} fps"
-                raise UnreadableFile(
-                    f"too short: {length} frames{rate}, and {num_frames} are needed; "
-                    "train on fewer frames or use a longer clip"
-                )
-            usable.append(entry)
-        except UnreadableFile as error:
-            skipped.append(Skipped(path, str(error)))
-    return FolderIndex(root, usable, sorted(skipped))
+            entries.append(Entry(path, kind, frames, width, height, fps, caption, embedding, digest, stamp))
+    if entries and all(record[0] for record in records.values()):
+        _save_cache(root, "entries", {"entries": entries, "skipped": skipped}, listing)
+    return entries, skipped
+
+
+def _findings(record: Record, context: str = "") -> list[Any]:
+    if record[1]:
+        raise UnreadableFile(context + record[1])
+    return record[2:]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Making 100,000 small containers sets off full collections, each of which walks all of torch's objects."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _read_media(location: str) -> Record:
@@ -105,17 +136,11 @@ def _read_caption(location: str) -> Record:
     return [read_caption(location)]
 
 
-def _caption(path: str, record: Record) -> str:
-    if record[1]:
-        raise UnreadableFile(f"its caption {path}: {record[1]}")
-    return record[2]
-
-
 def _current_records(
     root: str, readers: dict[str, Callable[[str], Record]], stamps: dict[str, str]
 ) -> dict[str, Record]:
     """A record for each file: from the cache where its stamp still matches, otherwise by reading it."""
-    cached = _load_cache(root)
+    cached = _load_cache(root, "files")
     records = {path: record for path in readers if (record := cached.get(path)) and record[0] == stamps[path]}
     stale = [path for path in readers if path not in records]
     if not stale:
@@ -136,7 +161,7 @@ def _current_records(
                         reported = time.monotonic()
                         log.info(f"Indexing {printable(root)}: {done:,} of {len(stale):,} new files")
     finally:  # an interrupted scan keeps its work
-        _save_cache(root, records)
+        _save_cache(root, "files", records)
     return records
 
 
@@ -155,23 +180,19 @@ def _read_record(location: str, reader: Callable[[str], Record], stamp: str) -> 
             return [stamp, str(error)]
 
 
-def _cache_file(root: str) -> str:
-    return str(storage.cache_dir("index", root) / "index.jsonl")
+def _cache_header(body: bytes, key: str) -> bytes:
+    return json.dumps({"version": FORMAT_VERSION, "key": key, "crc32": zlib.crc32(body)}).encode()
 
 
-def _cache_header(body: bytes) -> bytes:
-    return b'{"version": %d, "crc32": %d}' % (FORMAT_VERSION, zlib.crc32(body))
-
-
-def _load_cache(root: str) -> dict[str, Record]:
-    with suppress(OSError):
-        header, _, body = storage.read_bytes(_cache_file(root)).partition(b"\n")
-        if header == _cache_header(body):
+def _load_cache(root: str, name: str, key: str = "") -> dict[str, Any]:
+    with suppress(OSError), _collector_paused():
+        header, _, body = (storage.cache_dir("index", root) / f"{name}.jsonl").read_bytes().partition(b"\n")
+        if header == _cache_header(body, key):
             return json.loads(body)
     return {}
 
 
-def _save_cache(root: str, records: dict[str, Record]) -> None:
-    body = json.dumps(records, separators=(",", ":")).encode()
+def _save_cache(root: str, name: str, content: dict[str, Any], key: str = "") -> None:
+    body = json.dumps(content, separators=(",", ":")).encode()
     with suppress(OSError):  # without a cache, the next scan is only slower
-        storage.write_bytes(_cache_file(root), _cache_header(body) + b"\n" + body)
+        storage.write_bytes(storage.cache_dir("index", root) / f"{name}.jsonl", _cache_header(body, key) + b"\n" + body)

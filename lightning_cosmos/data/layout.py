@@ -24,7 +24,7 @@ _MEDIA_FOLDERS = ("videos", "images")
 
 def _match_key(path: str) -> str:
     """macOS stores accents decomposed, and editors write them composed."""
-    return unicodedata.normalize("NFC", path)
+    return unicodedata.normalize("NFC", path).replace("\xa0", " ")
 
 
 class Layout:

@@ -2,6 +2,7 @@ import contextlib
 import csv
 import io
 import json
+from unicodedata import normalize
 
 import pytest
 from hypothesis import given
@@ -14,9 +15,9 @@ from lightning_cosmos.text import decode_text, printable
 
 CAPTION = "A café’s “robot”, 5 €; it waves"
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
-captions = st.text(
-    st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\ufeff") | st.sampled_from(',;"\n\t')
-).map(str.strip)
+characters = st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\n\xa0\ufeff")
+caption_lines = st.text(characters | st.sampled_from(',;"\t')).map(lambda line: normalize("NFC", line).strip())
+captions = st.lists(caption_lines, max_size=3).map(lambda lines: "\n".join(lines).strip())
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +38,11 @@ def test_every_encoding_gives_the_same_caption(tmp_path, read, encoding):
     assert read("metadata.csv", f'file_name,text\r\né.mp4,"{CAPTION}"\r\n'.encode(encoding)) == [("é.mp4", CAPTION)]
 
 
+def test_invisible_differences_are_removed(tmp_path):
+    (tmp_path / "a.txt").write_bytes("A\xa0cafe\u0301 \rTwice".encode())
+    assert read_caption(tmp_path / "a.txt") == "A café\nTwice"
+
+
 @given(captions, st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
 def test_any_text_survives_encoding(text, encoding):
     assert decode_text(text.encode(encoding)) == text
@@ -53,7 +59,7 @@ def test_printable_leaves_no_control_characters(text):
     [
         (b"x" * (MAX_CAPTION_CHARACTERS + 1), "20,001 characters is over the limit"),
         (b"x" * 1_000_000, "1,000,000 bytes is over the limit"),
-        (b"\x89PNG\0\0\0\0", "save it as UTF-8"),
+        (b"a dog runs\0.", "save it as UTF-8"),
         (b"{\\rtf1\\ansi a dog}", "plain text"),
     ],
     ids=["long", "huge", "binary", "rich"],

@@ -156,12 +156,32 @@ def test_a_second_scan_reads_only_what_changed(root, opened):
 
 def test_a_damaged_or_unwritable_cache_is_no_error(root, monkeypatch):
     first = scan(root)
-    (cache,) = storage.cache_dir("index", root).iterdir()
-    for content in (cache.read_bytes().replace(b"a photo", b"a ph0to"), b"", b"\xff[]"):
-        cache.write_bytes(content)
+    caches = list(storage.cache_dir("index", root).iterdir())
+    assert caches
+    for spoil in (lambda data: data.replace(b"a photo", b"a ph0to"), lambda data: data[:-9], lambda data: b"\xff[]"):
+        for cache in caches:
+            cache.write_bytes(spoil(cache.read_bytes()))
         assert scan(root) == first
     monkeypatch.setenv("XDG_CACHE_HOME", str(root / "b.txt"))
     assert scan(root) == first
+
+
+def test_a_file_that_could_not_be_opened_is_tried_again(root, monkeypatch):
+    def denied(location):
+        raise UnavailableFile("permission denied")
+
+    fill(root, {"plain.png": None})
+    with monkeypatch.context() as patch:
+        patch.setattr(index, "_read_caption", denied)
+        assert len(scan(root).usable) == 1
+    assert len(scan(root).usable) == 3
+
+
+def test_an_edited_metadata_file_is_noticed(tmp_path):
+    fill(tmp_path, {"a.png": None})
+    for caption in ("first", "second"):
+        fill(tmp_path, {"metadata.csv": f"file_name,text\na.png,{caption}"})
+        assert captions(tmp_path) == {"a.png": caption}
 
 
 def test_simultaneous_scans_agree(root):

@@ -91,13 +91,17 @@ def long_clip(tmp_path_factory):
 def test_seeking_gives_the_frames_of_a_sequential_decode(tmp_path, name):
     path = write_clip(tmp_path / name, numbered(COUNT, 64, 64), **ENCODINGS[name])
     assert assert_matches_sequential_decode(path) == list(range(COUNT))
+    ticks = ENCODINGS[name].get("ticks", range(COUNT))
+    assert probe(path).fps == pytest.approx(25 * (COUNT - 1) / (ticks[-1] - ticks[0]), rel=0.01)
 
 
-def test_an_edit_list_hides_frames_that_the_header_counts(tmp_path):
-    path = remux(write_clip(tmp_path / "whole.mp4", numbered(COUNT)), tmp_path / "trimmed.mp4", shift=-7 / 25)
+@pytest.mark.parametrize("hidden", [7, 11, 12, 23])
+def test_an_edit_list_hides_frames_that_the_header_counts(tmp_path, hidden):
+    whole = write_clip(tmp_path / "whole.mp4", numbered(COUNT), options=X264_OPEN)
+    path = remux(whole, tmp_path / "trimmed.mp4", shift=-hidden / 25)
     with av.open(str(path)) as container:
         assert container.streams.video[0].frames == COUNT
-    assert assert_matches_sequential_decode(path) == list(range(7, COUNT))
+    assert assert_matches_sequential_decode(path) == list(range(hidden, COUNT))
 
 
 @pytest.mark.parametrize("suffix", [".ts", ".mkv", ".mp4"])
@@ -124,6 +128,13 @@ def test_transport_streams_joined_end_to_end_play_in_order(tmp_path):
     (path := tmp_path / "joined.ts").write_bytes(b"".join(parts))
     assert probe(path).frames == COUNT
     assert [numbers_of(read_frames(path, [index], None))[0] for index in range(COUNT)] == list(range(COUNT))
+
+
+def test_a_stream_that_appears_midway_is_ignored(tmp_path):
+    path = write_clip(tmp_path / "a.ts", numbered(400))
+    other = write_clip(tmp_path / "b.ts", numbered(2), muxer={"mpegts_start_pid": "300"})
+    path.write_bytes(path.read_bytes() + other.read_bytes())
+    assert numbers_of(read_frames(path, [probe(path).frames - 1], None)) == [399 % 256]
 
 
 def test_real_footage():
