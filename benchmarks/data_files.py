@@ -55,8 +55,8 @@ def repeat_clip(source: Path, target: Path, times: int) -> None:
                     stream = writer.add_stream_from_template(video)
                 for packet in reader.demux(video):
                     if packet.size:
-                        packet.pts += turn * video.duration
-                        packet.dts += turn * video.duration
+                        shift = turn * (video.duration or 0)
+                        packet.pts, packet.dts = (packet.pts or 0) + shift, (packet.dts or 0) + shift
                         packet.stream = stream
                         writer.mux(packet)
 
