@@ -162,6 +162,17 @@ def remove(location: Location) -> None:
             os.unlink(path)
 
 
+def abort_unfinished_writes(folder: Location, name_start: str) -> None:
+    """S3 keeps, and charges for, the invisible parts of an upload that was killed."""
+    fs, path = filesystem(folder)
+    if "s3" in fs.protocol:
+        bucket, _, prefix = path.partition("/")
+        with suppress(OSError):  # it takes a permission of its own
+            for upload in fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=f"{prefix}/").get("Uploads", []):
+                if upload["Key"].startswith(f"{prefix}/{name_start}"):
+                    fs.call_s3("abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+
+
 def cache_dir(purpose: str, location: Location | None = None) -> Path:
     """A folder in the user's cache, optionally one that belongs to `location`. It is not created."""
     root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "lightning_cosmos" / purpose

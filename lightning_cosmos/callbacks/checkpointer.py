@@ -1,0 +1,214 @@
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from torch import Tensor
+
+from lightning_cosmos import internals, sharding, storage
+from lightning_cosmos.callbacks.divergence_guard import DivergenceGuard
+from lightning_cosmos.callbacks.every_n import EveryN
+from lightning_cosmos.callbacks.power_ema import PowerEMA
+from lightning_cosmos.callbacks.timing import paused
+from lightning_cosmos.callbacks.watchdog import feed_watchdogs
+from lightning_cosmos.checkpoints import find, rng
+from lightning_cosmos.checkpoints.io import VerifiedCheckpointIO
+from lightning_cosmos.checkpoints.ranks import Ranks
+from lightning_cosmos.checkpoints.saver import BackgroundSaver
+from lightning_cosmos.checkpoints.signals import StopRequests
+from lightning_cosmos.checkpoints.write import DEFAULT_TIMEOUT, copy_checkpoint
+from lightning_cosmos.console import log
+from lightning_cosmos.errors import RunError, brief, require
+
+_RNG_KEY = "cosmos_rng_states"
+
+
+class Checkpointer(EveryN, Checkpoint):
+    """Save verified checkpoints in the background: periodically, at the end, and on SIGTERM, SIGUSR1 or Ctrl-C.
+
+    After a signal it finishes the step, saves, and exits with 128 plus the signal's number.
+
+    Args:
+        every_n: Optimizer steps between checkpoints; with 0 it saves only at the end and on a signal.
+        keep: How many to keep; None keeps all.
+        dirpath: A path or URL. By default `checkpoints` in the trainer's `default_root_dir`.
+        fallback_dir: A local folder for checkpoints that `dirpath` does not take. By default in the user's cache.
+        timeout: Seconds for which a failing or frozen write is retried, before the fallback is used.
+
+    Example::
+
+        trainer = Trainer(default_root_dir="runs/a", callbacks=[Checkpointer(every_n=500)])
+        trainer.fit(model, loader, ckpt_path=find_checkpoint("runs/a"))
+    """
+
+    def __init__(
+        self,
+        every_n: int = 1000,
+        keep: int | None = 3,
+        *,
+        dirpath: str | None = None,
+        fallback_dir: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        super().__init__(every_n, barrier_after_run=False)
+        require(keep is None or keep >= 1, f"Checkpointer: keep is {keep}; use 1 or more, or null to keep all.")
+        require(timeout > 0, f"Checkpointer: timeout is {timeout}; use a positive number of seconds.")
+        require(not fallback_dir or storage.is_local(fallback_dir), "Checkpointer: fallback_dir must be a local path.")
+        self.keep = keep
+        self.dirpath = dirpath
+        self.fallback_dir = fallback_dir
+        self.timeout = timeout
+        self._saver: BackgroundSaver | None = None
+        self._stop: StopRequests | None = None
+        self._rng_state: dict[str, Any] | None = None
+        self._saved = 0  # the iteration of the latest save, or of the start
+        self._owed = False  # a save was put off because its step was unstable
+        self._prepared = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_saver": None, "_stop": None}
+
+    def folders(self, trainer: Trainer) -> tuple[str, str]:
+        """Where checkpoints go, and where they go if that fails."""
+        folder = storage.normalize(self.dirpath or storage.join(trainer.default_root_dir, find.FOLDER))
+        if self.fallback_dir is None:
+            return folder, find.default_fallback(folder)
+        return folder, storage.normalize(self.fallback_dir)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        strategy = trainer.strategy
+        foreign_shards = isinstance(strategy, ModelParallelStrategy) and not hasattr(strategy, "saves_shards")
+        require(
+            not foreign_shards and not internals.saves_fsdp1_shards(strategy),
+            f"Checkpointer cannot resume {type(strategy).__name__}'s sharded format. Use "
+            "lightning_cosmos.parallel.FSDP2Strategy, or FSDPStrategy with state_dict_type='full'.",
+        )
+        if not isinstance(strategy.checkpoint_io, VerifiedCheckpointIO):
+            strategy.checkpoint_io = VerifiedCheckpointIO()
+        self._io: Any = strategy.checkpoint_io
+        folder, fallback = self.folders(trainer)
+        self._io.fallbacks[folder], self._io.loaded = fallback, None
+        if stage != "fit":
+            return
+        twins = [callback for callback in trainer.callbacks if isinstance(callback, Checkpointer)]  # type: ignore[attr-defined]
+        require(
+            sum(twin.folders(trainer)[0] == folder for twin in twins) == 1,
+            f"Two Checkpointers would prune each other's files in {folder}. Give each its own dirpath.",
+        )
+        ranks = Ranks(_host_group(trainer), alone=trainer.world_size == 1)
+        self._saver = BackgroundSaver(folder, fallback, self.keep, self.timeout, ranks, lambda: feed_watchdogs(trainer))
+        self._stop = StopRequests(trainer, _host_group(trainer), self.resources) if twins[-1] is self else None
+        self.resources.callback(self._saver.close)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        assert self._saver is not None
+        self._saver.damaged = self._io.damaged
+        self._saved, self._owed, self._prepared = trainer.global_step, False, False
+        ranks = Ranks(alone=trainer.world_size == 1)
+        for entry in ranks.first(lambda: find.list_checkpoints(self.folders(trainer)[0])):
+            if entry.iteration > trainer.global_step and entry.path not in self._io.damaged:
+                raise RunError(
+                    f"{entry.path} is ahead of this run, which starts at iteration {trainer.global_step}. Resume with "
+                    "ckpt_path=find_checkpoint(folder), or use another folder."
+                )
+        if self._stop and (number := self._stop.agreed()):  # nothing is new, so nothing needs saving
+            self._stop.exit(number)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._rng_state is not None:  # only now, because starting a loader draws a number
+            rng.restore(self._rng_state, trainer.strategy.root_device)
+            self._rng_state = None
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if trainer.global_step == self._iteration:
+            return
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+        if self._stop and (number := self._stop.agreed()):
+            if self._save_and_wait(trainer) is None and trainer.is_global_zero:
+                log.info(f"Stopped and saved at iteration {trainer.global_step}. Run the same command to resume.")
+            self._stop.exit(number)
+        if not self._prepared and trainer.strategy.root_device.type == "cuda":
+            self._prepare(trainer, pl_module)
+
+    def is_due(self, trainer: Trainer, iteration: int) -> bool:
+        return self._owed or super().is_due(trainer, iteration)
+
+    def every_n_impl(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, iteration: int
+    ) -> None:
+        self._owed = _is_unstable(trainer)
+        if not self._owed:
+            self._save(trainer, prune=True)
+
+    def _prepare(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Get host buffers ready while training runs, now that the optimizer's state exists."""
+        assert self._saver is not None
+        self._prepared = True
+        trainable = [parameter for parameter in pl_module.parameters() if parameter.requires_grad]
+        if not trainer.is_global_zero and not any(map(sharding.is_dtensor, trainable)):
+            return
+        states = [value for o in trainer.optimizers for state in o.state.values() for value in state.values()]
+        sizes = [sharding.local(tensor).nbytes for tensor in trainable + states if isinstance(tensor, Tensor)]
+        if any(isinstance(callback, PowerEMA) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+            sizes += [4 * sharding.local(parameter).numel() for parameter in trainable]
+        if not isinstance(trainer.strategy, FSDPStrategy):  # that one gathers to the host by itself
+            self._saver.prepare(sizes, trainer.strategy.root_device)
+
+    def _save(self, trainer: Trainer, prune: bool) -> None:
+        assert self._saver is not None
+        with paused(trainer, "checkpoint"):
+            self._saver.wait()
+            checkpoint = internals.dump_checkpoint(trainer)
+            ranks = Ranks(alone=trainer.world_size == 1)
+            checkpoint[_RNG_KEY] = ranks.each(lambda: rng.capture(trainer.strategy.root_device))
+            self._saver.save(checkpoint, trainer.global_step, prune)
+        self._saved, self._prepared = trainer.global_step, True
+
+    def _save_and_wait(self, trainer: Trainer) -> str | None:
+        """Returns why the present state is not where it was asked to go, if it is not."""
+        assert self._saver is not None
+        if trainer.global_step != self._saved:
+            self._save(trainer, prune=not _is_unstable(trainer))
+        self._saver.wait()
+        return self._saver.failure
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if failure := self._save_and_wait(trainer):
+            raise RunError(f"The final state is not stored where asked. {failure}")
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A run that had finished, but into the fallback folder, now gets its checkpoint home.
+        folder, fallback = self.folders(trainer)
+        source = self._io.loaded
+        if not source or storage.parent(source) != fallback or not trainer.is_global_zero or not storage.exists(source):
+            return
+        target = storage.join(folder, storage.name(source))
+        try:
+            copy_checkpoint(source, target)
+            find.verify(target, Ranks(alone=True))
+        except Exception as error:
+            raise RunError(f"Cannot write {target} ({brief(error)}). The checkpoint is kept in {source}.") from error
+        storage.remove(source)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        states = checkpoint.get(_RNG_KEY, [])
+        self._rng_state = states[trainer.global_rank] if len(states) == trainer.world_size else None
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        with suppress(Exception):  # a save in flight may finish, but its failure must not hide the first one
+            super().on_exception(trainer, pl_module, exception)
+
+
+def _is_unstable(trainer: Trainer) -> bool:
+    return any(c.streak(trainer) for c in trainer.callbacks if isinstance(c, DivergenceGuard))  # type: ignore[attr-defined]
+
+
+def _host_group(trainer: Trainer) -> Any:
+    """A group that talks between hosts, so that using it never waits for a GPU."""
+    return dist.new_group(backend="gloo", timeout=timedelta(hours=6)) if trainer.world_size > 1 else None

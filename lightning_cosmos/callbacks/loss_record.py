@@ -1,0 +1,176 @@
+import json
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lightning_cosmos import contracts, storage, uploads
+from lightning_cosmos.callbacks.window import Total, Window, WindowedCallback, as_scalar, combine, emit
+from lightning_cosmos.console import log
+from lightning_cosmos.contracts import BatchSizeFn, ModalityFn, batch_modality, step_output
+from lightning_cosmos.errors import require
+
+_MODALITIES = ("image", "video", "other")
+_LOSSES = ("loss", "edm_loss")
+_SERIES = tuple(f"{modality}_{loss}" for modality in _MODALITIES for loss in _LOSSES)
+_MAX_REPORTS = 10  # lines about non-finite losses, a window and rank
+
+
+class LossRecord(WindowedCallback):
+    """Record image, video and overall losses as means over all samples on all ranks, and the validation loss.
+
+    A NaN or infinite loss stays out of the means; it is counted and reported. Steps must return their loss, as a
+    tensor or as a dict with `loss` and optionally `edm_loss`.
+
+    Args:
+        logging_iter_multiplier: The window, in multiples of `trainer.log_every_n_steps`. Above 1 the prefix `train`
+            becomes `train@10` and so on.
+        save_dir: A path or URL that also gets rows as JSON files.
+        save_every_log_n: Windows between those files.
+        acc_freq: Also log the mean of every so many micro-batches, as `train/micro_loss_<number in its update>`.
+        modality_fn: Gives a batch's modality: "image", "video" or None.
+        batch_size_fn: Gives a batch's number of samples, if that is not the length of its first tensor.
+
+    Example::
+
+        Trainer(callbacks=[LossRecord(), LossRecord(10)])
+    """
+
+    def __init__(
+        self,
+        logging_iter_multiplier: int = 1,
+        *,
+        save_dir: str | None = None,
+        save_every_log_n: int = 1,
+        acc_freq: int | None = None,
+        modality_fn: ModalityFn | None = None,
+        batch_size_fn: BatchSizeFn | None = None,
+    ) -> None:
+        super().__init__(None, *_SERIES, "samples", "replaced")
+        positive = {"logging_iter_multiplier": logging_iter_multiplier, "save_every_log_n": save_every_log_n}
+        for name, value in {**positive, "acc_freq": 1 if acc_freq is None else acc_freq}.items():
+            require(value >= 1, f"LossRecord: {name} is {value}; use a positive whole number.")
+        self.logging_iter_multiplier = logging_iter_multiplier
+        self.save_dir = save_dir
+        self.save_every_log_n = save_every_log_n
+        self.acc_freq = acc_freq
+        self.modality_fn = modality_fn
+        self.batch_size_fn = batch_size_fn or contracts.batch_size
+        self._tag = "" if logging_iter_multiplier == 1 else f"@{logging_iter_multiplier}"
+        self._validation = Window(*_SERIES)
+        self._micro = Window("loss")
+        self._leads = True
+
+    @property
+    def state_key(self) -> str:
+        return f"LossRecord{self._tag}"
+
+    def interval(self, trainer: Trainer) -> int:
+        return super().interval(trainer) * self.logging_iter_multiplier
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Of several records, the one with the shortest window validates and warns for all.
+        records = [callback for callback in trainer.callbacks if isinstance(callback, LossRecord)]  # type: ignore[attr-defined]
+        self._leads = min(records, key=lambda record: record.logging_iter_multiplier) is self
+        if stage != TrainerFn.FITTING:
+            self._iteration = trainer.global_step  # a loaded checkpoint replaces it
+
+    def _add(self, window: Window, module: LightningModule, outputs: Any, batch: Any, size: int, scale: int) -> None:
+        modality = batch_modality(batch, module, self.modality_fn) or "other"
+        for key, factor in (("loss", scale), ("edm_loss", 1)):
+            if (value := step_output(outputs, key)) is not None:
+                window.add(f"{modality}_{key}", as_scalar(value), size, factor, self._iteration + 1)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        size = self.batch_size_fn(batch)
+        accumulation = trainer.accumulate_grad_batches  # Lightning has divided `loss`, and only `loss`, by it
+        self._window.count("samples", size)
+        if isinstance(batch, dict):
+            self._window.count("replaced", len(batch.get(contracts.REPLACED, ())))
+        self._add(self._window, pl_module, outputs, batch, size, accumulation)
+        if self.acc_freq:
+            if (loss := step_output(outputs)) is not None:
+                self._micro.add("loss", as_scalar(loss), size, accumulation)
+            if (batch_idx + 1) % self.acc_freq == 0 and (micro := self._micro.close(trainer)["loss"]).weight:
+                key = f"train{self._tag}/micro_loss_{batch_idx % accumulation + 1}"
+                emit(trainer, {key: micro.mean}, max(self._iteration + 1, trainer.global_step))
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+
+    def every_n_impl(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, iteration: int
+    ) -> None:
+        self._report_unstable(trainer)
+        totals = self._window.close(trainer)
+        self._samples_before += round(totals["samples"].sum)
+        prefix = f"train{self._tag}"
+        row = {
+            **_means(prefix, totals),
+            f"{prefix}/img_unstable_count": round(totals["image_loss"].nonfinite),
+            f"{prefix}/video_unstable_count": round(totals["video_loss"].nonfinite),
+            f"{prefix}/unstable_count": round(_overall(totals, "loss").nonfinite),
+            "iteration": iteration,
+            "sample_counter": self._samples_before,
+            # An endless stream is one Lightning epoch, so its data module counts the passes itself.
+            "epoch": getattr(trainer.datamodule, "stream_epoch", trainer.current_epoch),  # type: ignore[attr-defined]
+        }
+        if replaced := round(totals["replaced"].sum):
+            row[f"data{self._tag}/replaced_samples"] = replaced
+        emit(trainer, row, iteration)
+        windows = iteration // self.interval(trainer)
+        if self.save_dir and trainer.is_global_zero and windows % self.save_every_log_n == 0:
+            path = storage.join(self.save_dir, f"wandb_loss_log{self._tag}", f"Train_Iter{iteration:09d}.json")
+            uploads.put(path, json.dumps(row).encode())
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._report_unstable(trainer)
+
+    def _report_unstable(self, trainer: Trainer) -> None:
+        self._window.read()
+        events = [event for event in self._window.nonfinite_events if "edm" not in event[0]] if self._leads else []
+        self._window.nonfinite_events.clear()
+        for series, value, iteration in events[:_MAX_REPORTS]:
+            kind = series.replace("other_", "").replace("_", " ")
+            log.warning(f"unstable {kind} ({value}) at iteration {iteration} on rank {trainer.global_rank}.")
+        if len(events) > _MAX_REPORTS:
+            log.warning(f"{len(events) - _MAX_REPORTS} more unstable losses on rank {trainer.global_rank}.")
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validation.clear()
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._leads and (size := self.batch_size_fn(batch)):
+            self._add(self._validation, pl_module, outputs, batch, size, 1)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._leads or trainer.sanity_checking:
+            return
+        totals = self._validation.close(trainer)
+        row = _means("val", totals)
+        if unstable := round(_overall(totals, "loss").nonfinite):
+            row["val/unstable_count"] = unstable
+        if not row:
+            return
+        iteration = trainer.global_step if trainer.state.fn == TrainerFn.FITTING else self._iteration
+        emit(trainer, row, iteration)
+        if trainer.is_global_zero:
+            log.info(f"Iteration {iteration}: validation loss {row.get('val/loss', float('nan')):.5g}")
+
+
+def _overall(totals: dict[str, Total], loss: str) -> Total:
+    return combine(totals[f"{modality}_{loss}"] for modality in _MODALITIES)
+
+
+def _means(prefix: str, totals: dict[str, Total]) -> dict[str, float]:
+    named = {loss: _overall(totals, loss) for loss in _LOSSES}
+    named.update({name: totals[name] for name in _SERIES if not name.startswith("other")})
+    return {f"{prefix}/{name}": total.mean for name, total in named.items() if total.weight}

@@ -1,0 +1,202 @@
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+
+from lightning_cosmos import internals, sharding
+from lightning_cosmos.callbacks.every_n import ScopedCallback
+from lightning_cosmos.checkpoints.format import EMA_KEY
+from lightning_cosmos.errors import require
+
+
+class PowerEMA(ScopedCallback):
+    """Keep a power-function average of the trainable weights (Karras et al. 2024), and validate and test with it.
+
+    The average is float32, sharded like the model, and stored in checkpoints under `ema_state_dict`.
+
+    Args:
+        rate: The relative width of the averaging profile, below 0.2886.
+        iteration_shift: Added to the iteration, to average as slowly as a run that is already that old.
+
+    Example::
+
+        ema = PowerEMA()
+        Trainer(callbacks=[ema]).fit(model, loader)
+        with ema.applied(model):
+            model(x)
+    """
+
+    def __init__(self, rate: float = 0.1, iteration_shift: int = 0) -> None:
+        super().__init__()
+        require(0 < rate < 12**-0.5, f"PowerEMA: rate is {rate}; use a value between 0 and 0.2886.")
+        self.rate = rate
+        self.iteration_shift = iteration_shift
+        roots = np.roots([1, 7, 16 - rate**-2, 12 - rate**-2])
+        self.gamma = float(roots.real.max())
+        self._average: dict[str, Tensor] = {}  # this rank's parts
+        self._loaded: dict[str, Any] | None = None  # whole tensors from a checkpoint, until the model is placed
+        self._iteration = 0
+        self._backup: dict[str, Tensor] | None = None  # set while the average is applied
+        self._key = EMA_KEY
+        self._applies = True
+
+    def beta(self, iteration: int) -> float:
+        """The decay for the update with this zero-based number."""
+        i = iteration + self.iteration_shift
+        return 0.0 if i < 1 else (1 - 1 / (i + 1)) ** (self.gamma + 1)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Of several averages, the first is the one that is used; the others are only stored.
+        index = [callback for callback in trainer.callbacks if isinstance(callback, PowerEMA)].index(self)  # type: ignore[attr-defined]
+        self._key, self._applies = (f"{EMA_KEY}_{index}", False) if index else (EMA_KEY, True)
+        if stage == "fit" and (trainer.global_step == 0 or trainer.global_step != self._iteration):
+            self._average = {}
+        self.resources.callback(self._restore, pl_module)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._average, self._loaded = {}, checkpoint.get(self._key)
+
+    def _adopt_loaded(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loaded, self._loaded = self._loaded, None
+        group = sharding.flat_shard_group(trainer.model)
+        for name, parameter in _parameters(pl_module).items() if loaded else ():
+            if loaded and name in loaded:
+                part = sharding.local_part(loaded[name], parameter)
+                if group is not None:
+                    start = sum(_gather(parameter.numel(), group)[: group.rank()])
+                    part = part.flatten()[start : start + parameter.numel()]
+                self._average[name] = _master(part.reshape(sharding.local(parameter).shape).to(parameter.device))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._adopt_loaded(trainer, pl_module)
+        self._iteration = trainer.global_step
+
+    def _catch_up(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Called by every hook that reads the average, so that the order of callbacks does not matter."""
+        self._adopt_loaded(trainer, pl_module)
+        if trainer.state.fn != "fit" or trainer.global_step <= self._iteration or trainer.sanity_checking:
+            return
+        beta = float(np.prod([self.beta(i) for i in range(self._iteration, trainer.global_step)]))
+        self._iteration = trainer.global_step
+        averages, weights = [], []
+        for name, parameter in _parameters(pl_module).items():
+            if parameter.requires_grad or name in self._average:
+                weight = sharding.local(parameter)
+                if name not in self._average:
+                    self._average[name] = _master(weight)
+                    continue
+                average = self._average[name] = self._average[name].to(weight.device)
+                if average.dtype == weight.dtype:
+                    averages.append(average)
+                    weights.append(weight)
+                else:
+                    average.lerp_(weight.to(average.dtype), 1 - beta)
+        if averages:
+            internals.lerp_all(averages, weights, 1 - beta)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._catch_up(trainer, pl_module)
+
+    def _apply(self, module: nn.Module) -> None:
+        if self._backup is not None:
+            return
+        self._backup = {}
+        for name, weight, average in self._pairs(module):
+            if weight.dtype == average.dtype:  # trading places needs no third copy of the model
+                _swap(weight, average)
+            else:
+                self._backup[name] = weight.clone()
+                weight.copy_(average)
+
+    def _restore(self, module: nn.Module) -> None:
+        if (backup := self._backup) is None:
+            return
+        self._backup = None
+        for name, weight, average in self._pairs(module):
+            if name in backup:
+                weight.copy_(backup[name])
+            else:
+                _swap(weight, average)
+
+    def _pairs(self, module: nn.Module) -> list[tuple[str, Tensor, Tensor]]:
+        sharding.reshard(module)
+        parameters = _parameters(module).items()
+        return [(name, sharding.local(p), self._average[name]) for name, p in parameters if name in self._average]
+
+    @contextmanager
+    def applied(self, module: nn.Module) -> Iterator[None]:
+        """Inside, the module has the averaged weights."""
+        outermost = self._backup is None
+        self._apply(module)
+        try:
+            yield
+        finally:
+            if outermost:
+                self._restore(module)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self._catch_up(trainer, pl_module)
+            if self._applies:
+                self._apply(pl_module)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._restore(pl_module)
+
+    on_test_start = on_predict_start = on_validation_start
+    on_test_end = on_predict_end = on_validation_end
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._catch_up(trainer, pl_module)
+        group = sharding.flat_shard_group(trainer.model)
+        keep_sharded = getattr(trainer.strategy, "saves_shards", False)
+        state: dict[str, Any] = {}
+        for name, parameter in _parameters(pl_module).items():
+            if name not in self._average:
+                continue
+            tensor: Any = sharding.shard_like(self._average[name], parameter)
+            if group is not None:
+                tensor = torch.cat([part.flatten() for part in _gather(tensor.cpu(), group)])
+                tensor = tensor.reshape(getattr(checkpoint["state_dict"].get(name), "shape", -1))
+            elif sharding.is_dtensor(tensor) and not keep_sharded:
+                tensor = tensor.full_tensor().cpu()
+            state[name] = tensor
+        if state:
+            checkpoint[self._key] = state
+
+
+def averaged_weights(trainer: Trainer) -> AbstractContextManager[None]:
+    """Apply the trainer's average, if it keeps one."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, PowerEMA):
+            callback._catch_up(trainer, trainer.lightning_module)
+            return callback.applied(trainer.lightning_module)
+    return nullcontext()
+
+
+def _parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    return {name.replace("_fsdp_wrapped_module.", ""): parameter for name, parameter in module.named_parameters()}
+
+
+def _master(weight: Tensor) -> Tensor:
+    with torch.inference_mode(False):  # it may be made in `validate` and updated in a later `fit`
+        return weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
+
+
+def _swap(first: Tensor, second: Tensor) -> None:
+    kept = first.clone()
+    first.copy_(second)
+    second.copy_(kept)
+
+
+def _gather(value: Any, group: "dist.ProcessGroup") -> list[Any]:
+    values: list[Any] = [None] * group.size()
+    dist.all_gather_object(values, value, group)
+    return values

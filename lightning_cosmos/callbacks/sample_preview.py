@@ -1,0 +1,128 @@
+import math
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor
+
+from lightning_cosmos import contracts, sharding, storage, uploads
+from lightning_cosmos.callbacks.every_n import EveryN
+from lightning_cosmos.callbacks.power_ema import averaged_weights
+from lightning_cosmos.callbacks.timing import paused
+from lightning_cosmos.callbacks.watchdog import feed_watchdogs
+from lightning_cosmos.console import log
+from lightning_cosmos.data.writing import encode_media
+from lightning_cosmos.errors import require
+
+_MIN_TILE_PIXELS = 96  # tiny samples are enlarged to be seen
+
+
+class SamplePreview(EveryN):
+    """Write a grid of samples to `samples/iter_N.gif`, and to W&B, with the averaged weights if there are any.
+
+    A `DiffusionModule` draws them with the same noise each time, for `prompts` or else for validation captions. Other
+    models need `sample_fn`.
+
+    Args:
+        every_n: Optimizer steps between previews; there is also one at `max_steps`. 0 for none.
+        prompts: Captions to draw.
+        num_samples: How many to draw, if there are no prompts.
+        steps: Sampler steps.
+        guidance: Guidance strength; 0 is none.
+        seed: Seed of the noise.
+        fps: Playback rate.
+        save_dir: A path or URL. By default the trainer's `default_root_dir`.
+        sample_fn: Takes the module and returns uint8 clips (B, C, T, H, W) or images (B, C, H, W).
+    """
+
+    def __init__(
+        self,
+        every_n: int = 1000,
+        *,
+        prompts: Sequence[str] | None = None,
+        num_samples: int = 4,
+        steps: int = 35,
+        guidance: float = 0.0,
+        seed: int = 0,
+        fps: float = 8.0,
+        save_dir: str | None = None,
+        sample_fn: Callable[[Any], Tensor] | None = None,
+    ) -> None:
+        super().__init__(every_n, barrier_after_run=False)
+        require(min(num_samples, steps, fps) > 0, "SamplePreview: num_samples, steps and fps must be positive.")
+        self.prompts = [prompts] if isinstance(prompts, str) else list(prompts or [])
+        self.num_samples = num_samples
+        self.options = {"steps": steps, "guidance": guidance, "seed": seed}
+        self.fps = fps
+        self.save_dir = save_dir
+        self.sample_fn = sample_fn
+
+    def is_due(self, trainer: Trainer, iteration: int) -> bool:
+        return super().is_due(trainer, iteration) or (bool(self.every_n) and iteration == trainer.max_steps)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        self._can_sample = self.sample_fn is not None or hasattr(pl_module, "generate_like")
+        if not self._can_sample and trainer.is_global_zero:
+            log.warning(f"SamplePreview cannot draw from {type(pl_module).__name__}; give it a sample_fn.")
+
+    def _draw(self, trainer: Trainer, module: Any, batch: Any) -> tuple[Tensor, list[str]]:
+        if self.sample_fn is not None:
+            return self.sample_fn(module), []
+        if fixed_batch := getattr(trainer.datamodule, "preview_batch", None):  # type: ignore[attr-defined]
+            batch = trainer.strategy.batch_to_device(fixed_batch(self.num_samples))
+        count = min(self.num_samples, contracts.batch_size(batch))
+        with trainer.precision_plugin.forward_context():
+            clips = module.generate_like(batch, prompts=self.prompts or None, count=count, **self.options)
+        return clips, self.prompts or list(batch.get(contracts.CAPTION, []))[:count]
+
+    def every_n_impl(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, iteration: int
+    ) -> None:
+        if not self._can_sample:
+            return
+        with paused(trainer, "preview"):
+            modes = {module: module.training for module in pl_module.modules()}
+            pl_module.eval()
+            # Every rank draws, because a sharded model needs them all.
+            with torch.no_grad(), isolate_rng(), averaged_weights(trainer):
+                clips, captions = self._draw(trainer, pl_module, batch)
+            sharding.reshard(pl_module)
+            for module, training in modes.items():
+                module.training = training
+            feed_watchdogs(trainer)
+            if trainer.is_global_zero:
+                self._publish(trainer, tile(clips), captions, iteration)
+
+    def _publish(self, trainer: Trainer, grid_THWC: Tensor, captions: list[str], iteration: int) -> None:
+        gif = encode_media(grid_THWC.numpy(), ".gif", self.fps)
+        stem = storage.join(self.save_dir or trainer.default_root_dir, "samples", contracts.iteration_name(iteration))
+        uploads.put(f"{stem}.gif", gif)
+        if any(captions):
+            uploads.put(f"{stem}.txt", "".join(f"{' '.join(caption.split())}\n" for caption in captions).encode())
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger):
+                with tempfile.TemporaryDirectory() as folder:
+                    Path(folder, "samples.gif").write_bytes(gif)
+                    logger.log_video("samples", [f"{folder}/samples.gif"], iteration, format=["gif"])
+
+
+def tile(clips: Tensor) -> Tensor:
+    """Lay clips out row by row, as frames (T, H, W, 3)."""
+    require(
+        clips.dtype == torch.uint8 and clips.ndim in (4, 5) and clips.shape[1] in (1, 3),
+        f"Samples must be uint8 (B, C, T, H, W) or (B, C, H, W) with 1 or 3 channels, not {clips.dtype} "
+        f"{tuple(clips.shape)}.",
+    )
+    clips = (clips if clips.ndim == 5 else clips.unsqueeze(2)).cpu().expand(-1, 3, -1, -1, -1)
+    zoom = max(1, _MIN_TILE_PIXELS // max(clips.shape[-2:]))
+    clips = clips.repeat_interleave(zoom, -1).repeat_interleave(zoom, -2)
+    columns = min(len(clips), max(4, math.isqrt(len(clips))))
+    clips = torch.nn.functional.pad(clips, (1, 1, 1, 1, 0, 0, 0, 0, 0, -len(clips) % columns), value=128)
+    rows = [torch.cat(list(row), dim=-1) for row in clips.split(columns)]
+    return torch.cat(rows, dim=-2).permute(1, 2, 3, 0).contiguous()

@@ -1,0 +1,130 @@
+"""Listing, verifying and pruning the checkpoints of a folder."""
+
+import json
+import re
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from lightning_cosmos import storage
+from lightning_cosmos.checkpoints.format import DamagedCheckpoint, verify_file
+from lightning_cosmos.checkpoints.ranks import Ranks
+from lightning_cosmos.checkpoints.shards import CHECKSUMS_FILE, META_FILE, shard_file
+from lightning_cosmos.console import log
+from lightning_cosmos.errors import CosmosError, RunError, brief
+from lightning_cosmos.redaction import redact
+
+FOLDER = "checkpoints"
+_NAME = re.compile(r"iter_(\d{9,})(\.ckpt)?")
+_LIST_SECONDS = 60.0
+
+
+class Listed(NamedTuple):
+    iteration: int
+    path: str
+    complete: bool
+
+
+def default_fallback(folder: storage.Location) -> str:
+    return str(storage.cache_dir("fallback", folder))
+
+
+def is_sharded(path: str) -> bool:
+    return storage.exists(storage.join(path, META_FILE))
+
+
+def _list(folder: str) -> list[Listed]:
+    found = []
+    for name in storage.list_names(folder):
+        path = storage.join(folder, name)
+        if match := _NAME.fullmatch(name):
+            found.append(Listed(int(match[1]), path, bool(match[2]) or is_sharded(path)))
+        elif name.endswith(storage.PARTIAL_SUFFIX) and (match := _NAME.match(name)):
+            found.append(Listed(int(match[1]), path, False))
+    return found
+
+
+def list_checkpoints(*folders: str) -> list[Listed]:
+    """The complete ones, newest first; of two for one iteration, that of the earlier folder first."""
+    found = []
+    for folder in folders:
+        try:
+            found += storage.within(_LIST_SECONDS, lambda folder=folder: _list(folder))  # type: ignore[misc]
+        except Exception as error:
+            raise RunError(
+                f"Cannot list {redact(folder)} ({brief(error)}), so it is unknown whether there is a run to resume. "
+                "Check the address, the credentials and the store, then run again."
+            ) from error
+    return sorted((entry for entry in found if entry.complete), key=lambda entry: -entry.iteration)
+
+
+def verify(path: str, ranks: Ranks) -> None:
+    """Raise DamagedCheckpoint, on every rank, unless all of it is whole. The ranks share the reading."""
+
+    def expected_checksums() -> list[int]:
+        if not is_sharded(path):
+            verify_file(path)
+            return []
+        verify_file(storage.join(path, META_FILE))
+        try:
+            return json.loads(storage.read_bytes(storage.join(path, CHECKSUMS_FILE)))
+        except (FileNotFoundError, ValueError) as error:
+            raise DamagedCheckpoint(f"{path} has no readable {CHECKSUMS_FILE}") from error
+
+    def verify_shards() -> None:
+        for index in range(ranks.rank, len(checksums), ranks.size):
+            shard = storage.join(path, shard_file(index))
+            if not storage.exists(shard) or verify_file(shard) != checksums[index]:
+                raise DamagedCheckpoint(f"{shard} is missing, or belongs to another save")
+
+    checksums = ranks.first(expected_checksums)
+    ranks.each(verify_shards)
+
+
+def newest_good(folders: Sequence[str], ranks: Ranks) -> tuple[str | None, list[str]]:
+    """The newest checkpoint that verifies, and the damaged ones that are newer."""
+    damaged: list[str] = []
+    for entry in ranks.first(lambda: list_checkpoints(*folders)):
+        try:
+            verify(entry.path, ranks)
+        except DamagedCheckpoint as error:
+            damaged.append(entry.path)
+            if ranks.rank == 0:
+                log.warning(f"skipping a damaged checkpoint: {error}.")
+        except CosmosError:
+            raise
+        except Exception as error:  # unreadable is not damaged: falling back would throw away good work
+            raise RunError(f"Cannot read {entry.path} ({brief(error)}). Check the store and run again.") from error
+        else:
+            return entry.path, damaged
+    if damaged:
+        raise RunError(
+            f"All {len(damaged)} checkpoint(s) in {folders[0]} are damaged, and starting over would lose the run. "
+            "Restore one from a backup, or use another run folder to start anew."
+        )
+    return None, []
+
+
+def find_checkpoint(folder: storage.Location, *, fallback_dir: storage.Location | None = None) -> str | None:
+    """The newest good checkpoint of a run folder or checkpoint folder, or None if there has never been one.
+
+    Damaged ones are passed over with a warning. If all are damaged, or the store cannot be listed, this raises.
+
+    Example::
+
+        trainer.fit(model, loader, ckpt_path=find_checkpoint("runs/a"))
+    """
+    folders = [storage.join(folder, FOLDER), storage.normalize(folder)]
+    fallbacks = [storage.normalize(fallback_dir)] if fallback_dir else [default_fallback(f) for f in folders]
+    return newest_good([*folders, *fallbacks], Ranks(alone=True))[0]
+
+
+def prune(folder: str, newest: int, keep: int, damaged: Collection[str] = ()) -> None:
+    """After iteration `newest` is safe: keep that many up to it, and remove the rest with all debris."""
+    entries = sorted(_list(folder), reverse=True)
+    good = [entry for entry in entries if entry.complete and entry.path not in damaged]
+    older = [entry for entry in good if entry.iteration <= newest]
+    for entry in [*older[keep:], *(entry for entry in entries if entry not in good)]:
+        if entry.complete and not entry.path.endswith(".ckpt"):
+            storage.remove(storage.join(entry.path, META_FILE))  # first, so that a kill leaves mere debris
+        storage.remove(entry.path)
+    storage.abort_unfinished_writes(folder, "iter_")

@@ -1,0 +1,84 @@
+"""What modules, data and callbacks agree on: batch keys, step outputs, seeds and file names."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from torch import Tensor
+
+from lightning_cosmos.errors import InputError
+
+VIDEO = "video"  # (B, C, T, H, W): uint8 pixels, or latents if floating
+IMAGES = "images"  # (B, C, H, W), likewise
+CAPTION = "ai_caption"
+TEXT_EMBEDDINGS = "t5_text_embeddings"
+PADDING_MASK = "padding_mask"
+FPS = "fps"
+NUM_CONDITIONAL_FRAMES = "num_conditional_frames"
+CONDITION_MASK = "condition_mask"  # (B, latent frames), true where the frame is given
+SAMPLE_SEED = "sample_seed"  # one int a sample, the source of all its randomness
+SAMPLE_PATH = "sample_path"
+REPLACED = "replaced_samples"  # (path, reason) of each file that failed, and gave way to another
+IS_FILLER = "is_filler"  # a repeated batch that only keeps a rank in step with the others
+
+Batch = Mapping[str, Any]
+Modality = Literal["image", "video"]
+ModalityFn = Callable[[Any], str | None]
+BatchSizeFn = Callable[[Any], int]
+
+
+def batch_modality(batch: Any, module: object = None, modality_fn: ModalityFn | None = None) -> str | None:
+    """The batch's modality ("image" or "video"), or None if it has none."""
+    if modality_fn is not None:
+        modality = modality_fn(batch)
+        if modality not in ("image", "video", None):
+            raise InputError(f"modality_fn returned {modality!r}; it must return 'image', 'video' or None.")
+        return modality
+    # Looked up on the class first: a miss on an nn.Module instance is slow, and this runs every step.
+    if hasattr(type(module), "is_image_batch") or "is_image_batch" in getattr(module, "__dict__", ()):
+        return "image" if module.is_image_batch(batch) else "video"  # type: ignore[attr-defined]
+    if isinstance(batch, Mapping) and (IMAGES in batch) != (VIDEO in batch):
+        return "image" if IMAGES in batch else "video"
+    return None
+
+
+def batch_size(batch: Any) -> int:
+    """The length of the batch's pixels, else of the first array or list of strings in it, else 1."""
+    if isinstance(batch, Mapping):
+        if batch.get(IS_FILLER) is True:
+            return 0
+        batch = batch.get(VIDEO, batch.get(IMAGES, batch))
+    size = _leading_size(batch)
+    return 1 if size is None else size
+
+
+def _leading_size(value: Any) -> int | None:
+    if hasattr(value, "shape"):
+        return value.shape[0] if len(value.shape) else None
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif isinstance(value, list | tuple):
+        if value and all(isinstance(item, str) for item in value):
+            return len(value)
+    elif dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    else:
+        return None
+    return next((size for item in value if (size := _leading_size(item)) is not None), None)
+
+
+def step_output(outputs: Any, key: str = "loss") -> Tensor | float | None:
+    """One value of what a training or validation step returned."""
+    value = outputs.get(key) if isinstance(outputs, Mapping) else outputs if key == "loss" else None
+    return value if isinstance(value, Tensor | float | int) else None
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 63-bit seed that depends on nothing but `parts`, on every machine and release."""
+    digest = hashlib.blake2b("/".join(map(str, parts)).encode(errors="surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def iteration_name(iteration: int) -> str:
+    return f"iter_{iteration:09d}"

@@ -1,0 +1,208 @@
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime, timezone
+from typing import Any
+
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities import rank_zero_only
+
+from lightning_cosmos import storage, uploads
+from lightning_cosmos.console import log
+from lightning_cosmos.errors import brief
+from lightning_cosmos.loggers.rows import STEP, TRAIN_FILE, Row, encode, merge, parts_folder, read_rows, to_json
+from lightning_cosmos.redaction import redact
+
+_ROWS_PER_PART = 32
+_MAX_UNWRITTEN_ROWS = 10_000
+_STORE_SECONDS = 10.0  # the longest wait for a remote file's history, at the start and at the end
+
+
+class _LocalFile:
+    """Appends rows. The last one is rewritten in place while more keys arrive for its step."""
+
+    def __init__(self, path: str, rows: list[Row]) -> None:
+        self.path = path
+        self.in_order = True
+        self._tail = rows[-1:]
+        self._tail_offset = len(encode(rows[:-1]))
+        self._failing = False
+        if rows or os.path.exists(path):
+            storage.write_bytes(path, encode(rows))
+
+    @property
+    def last_step(self) -> int:
+        return self._tail[-1][STEP] if self._tail else -1
+
+    def add(self, row: Row) -> None:
+        if row[STEP] == self.last_step:
+            self._tail[-1] = {**self._tail[-1], **row}
+        else:
+            self.in_order &= row[STEP] > self.last_step
+            self._tail = [*self._tail[-_MAX_UNWRITTEN_ROWS:], row]
+        settled, last = encode(self._tail[:-1]), encode(self._tail[-1:])
+        try:
+            os.makedirs(os.path.dirname(self.path), exist_ok=True)
+            with open(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+                file.seek(min(self._tail_offset, os.fstat(file.fileno()).st_size))
+                offset = file.tell() + len(settled)
+                file.write(settled + last)
+                file.truncate()
+        except OSError as error:
+            if not self._failing:
+                log.warning(f"cannot write {self.path} ({brief(error)}). Training goes on, and the rows will follow.")
+            self._failing = True
+            return
+        self._tail, self._tail_offset, self._failing = self._tail[-1:], offset, False
+
+
+class _RemoteFile:
+    """Object stores cannot append. New rows go up in small parts, and the whole file each time it has doubled."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.history_known = False  # until it is, writing the whole file would lose earlier rows
+        self._part: list[Row] = []
+        self._part_name = ""
+        self._whole_size = 0
+
+    def history(self) -> list[Row]:
+        try:
+            rows = storage.within(_STORE_SECONDS, lambda: read_rows(self.url))
+        except Exception as error:
+            log.warning(f"cannot read {redact(self.url)} ({brief(error)}). New rows will be stored beside it.")
+            return []
+        self.history_known = True
+        return rows
+
+    def add(self, row: Row, mirror: str) -> None:
+        if not self._part or len(self._part) >= _ROWS_PER_PART:
+            self._part, self._part_name = [], f"{time.time_ns():020d}.jsonl"
+        self._part = merge([*self._part, row])
+        uploads.put(storage.join(parts_folder(self.url), self._part_name), encode(self._part))
+        with suppress(OSError):
+            if self.history_known and os.path.getsize(mirror) >= 2 * self._whole_size:
+                self._put_whole(storage.read_bytes(mirror))
+
+    def _put_whole(self, data: bytes) -> None:
+        uploads.put(self.url, data)
+        self._whole_size = len(data)
+
+    def replace(self, rows: list[Row]) -> None:
+        """Make the file hold just these rows, with no parts."""
+        if not self.history_known:
+            return
+        self._put_whole(encode(rows))
+        self._part = []
+        if uploads.drain():
+            # Listed now, so that a deletion that is slow to run cannot take newer parts with it.
+            with suppress(Exception):
+                folder = parts_folder(self.url)
+                names = storage.within(_STORE_SECONDS, lambda: storage.list_names(folder))
+                for name in names:
+                    storage.within(_STORE_SECONDS, lambda name=name: storage.remove(storage.join(folder, name)))  # type: ignore[misc]
+
+
+class JSONLLogger(Logger):
+    """Write `metrics.jsonl`: one strict-JSON object a step, with `global_step`, `created_at` and all of its keys.
+
+    Only rank 0 writes, and each row is flushed at once. NaN becomes null.
+
+    Args:
+        save_dir: A path or any fsspec URL.
+        filename: The file's name in that folder.
+
+    Example::
+
+        with JSONLLogger("runs/a") as logger:
+            logger.log_metrics({"loss": 0.5}, step=1)
+    """
+
+    def __init__(self, save_dir: str | os.PathLike[str], *, filename: str = TRAIN_FILE) -> None:
+        super().__init__()
+        self._save_dir = storage.normalize(save_dir)
+        self._location = storage.join(save_dir, filename)
+        self._file: _LocalFile | None = None
+        self._remote = None if storage.is_local(save_dir) else _RemoteFile(self._location)
+
+    @property
+    def name(self) -> str:
+        return ""
+
+    @property
+    def version(self) -> str:
+        return ""
+
+    @property
+    def save_dir(self) -> str:
+        return self._save_dir
+
+    @property
+    def log_dir(self) -> str:
+        return self._save_dir
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """The file holds metrics only."""
+
+    def _open(self, up_to_step: float = float("inf")) -> _LocalFile:
+        """Bring the file to a clean state: each step once, in order, and no torn line."""
+        remote = self._remote
+        if self._file is not None:
+            path = self._file.path
+        else:
+            path = os.path.join(tempfile.mkdtemp(prefix="cosmos-"), TRAIN_FILE) if remote else self._location
+        try:
+            earlier = remote.history() if remote and not remote.history_known else []
+            rows = merge([*earlier, *read_rows(path)])
+            kept = [row for row in rows if row[STEP] <= up_to_step]
+            if up_to_step == 0 and len(kept) < len(rows):  # a new run in a used folder: no checkpoint vouches for it
+                stem = self._location.removesuffix(".jsonl")
+                uploads.put(f"{stem}.before-{time.strftime('%Y%m%d-%H%M%S')}.jsonl", encode(rows))
+            self._file = _LocalFile(path, kept)
+        except OSError as error:
+            spare = os.path.join(tempfile.mkdtemp(prefix="cosmos-"), TRAIN_FILE)
+            log.warning(f"cannot open {path} ({brief(error)}). Training goes on, with metrics in {spare}.")
+            self._file = _LocalFile(spare, [])
+            return self._file
+        if remote and rows:
+            remote.replace(kept)
+        return self._file
+
+    @rank_zero_only
+    def rewind(self, step: int) -> None:
+        """Drop the rows after `step`, which a resumed run is about to log again. Our callbacks call this."""
+        if self._file is None or self._file.last_step > step or not self._file.in_order:
+            self._open(step)
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        file = self._file or self._open()
+        values = to_json(metrics)
+        named_step = values.pop(STEP, None)
+        if step is None:
+            step = file.last_step + 1 if named_step is None else named_step
+        row = {STEP: int(step), "created_at": datetime.now(timezone.utc).isoformat(), **values}
+        file.add(row)
+        if self._remote:
+            self._remote.add(row, file.path)
+
+    @rank_zero_only
+    def finalize(self, status: str) -> None:
+        if (file := self._file) is None:
+            return
+        if self._remote or not file.in_order:
+            self._open()
+        self._file = None
+        if self._remote:
+            if uploads.flush():
+                shutil.rmtree(os.path.dirname(file.path), ignore_errors=True)
+            self._remote = _RemoteFile(self._location)
+
+    def __enter__(self) -> "JSONLLogger":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.finalize("success")

@@ -1,0 +1,68 @@
+"""The rows of a metrics file: strict JSON, one object a step."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from lightning_cosmos import storage
+from lightning_cosmos.errors import InputError
+
+TRAIN_FILE = "metrics.jsonl"
+EVAL_FILE = "metrics.eval.jsonl"
+STEP = "global_step"
+
+Row = dict[str, Any]
+
+
+def to_json(value: Any) -> Any:
+    """Tensors and arrays become numbers and lists; NaN and infinities become None."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {str(key): to_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_json(item) for item in value]
+    return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def encode(rows: Iterable[Row]) -> bytes:
+    return "".join(f"{json.dumps(row, allow_nan=False)}\n" for row in rows).encode()
+
+
+def merge(rows: Iterable[Row]) -> list[Row]:
+    """Each step once, in order. Of two values for one key the later wins."""
+    by_step: dict[int, Row] = {}
+    for row in rows:
+        by_step.setdefault(row[STEP], {}).update(row)
+    return [by_step[step] for step in sorted(by_step)]
+
+
+def parts_folder(file: str) -> str:
+    """Where a remote run that is still going keeps its newest rows."""
+    return f"{file}.parts"
+
+
+def read_rows(file: str) -> list[Row]:
+    """The rows of a file and its parts; none if it is missing. Torn lines are passed over."""
+    parts = parts_folder(file)
+    rows = []
+    for source in [file, *(storage.join(parts, name) for name in storage.list_names(parts))]:
+        with suppress(FileNotFoundError):
+            for line in storage.read_bytes(source).splitlines():
+                with suppress(ValueError):
+                    row = json.loads(line, parse_constant=lambda _: None)
+                    if isinstance(row, dict) and isinstance(row.get(STEP), int):
+                        rows.append(row)
+    return merge(rows)
+
+
+def load_metrics(run: storage.Location, *, filename: str = TRAIN_FILE) -> list[Row]:
+    """A run's metrics, one dict a step: `pandas.DataFrame(load_metrics(run))`. The run may be live, or on S3."""
+    rows = read_rows(storage.join(run, filename))
+    if not rows and not storage.list_names(run):
+        raise InputError(f"There is no run at {run}. Give the folder that holds {filename}.")
+    return rows
