@@ -1,0 +1,8 @@
+"""Objectives, conditioning and samplers: tensors in, tensors out."""
+
+from lightning_cosmos.diffusion.conditioning import Conditioning
+from lightning_cosmos.diffusion.edm import EDM
+from lightning_cosmos.diffusion.objective import Objective
+from lightning_cosmos.diffusion.rectified_flow import RectifiedFlow
+
+__all__ = ["EDM", "Conditioning", "Objective", "RectifiedFlow"]

@@ -1,0 +1,244 @@
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from torch import Tensor, nn
+from torch.optim import Adam, AdamW, Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from lightning_cosmos import internals, sharding
+from lightning_cosmos.checkpoints.format import EMA_KEY, FORMAT_VERSION, VERSION_KEY, check_version
+from lightning_cosmos.checkpoints.io import VerifiedCheckpointIO
+from lightning_cosmos.checkpoints.ranks import Ranks
+from lightning_cosmos.errors import require
+from lightning_cosmos.modules.recipe import NotDescribable, class_path, describe
+from lightning_cosmos.parallel import FSDP2Strategy
+from lightning_cosmos.parallel.blocks import BlockForward
+from lightning_cosmos.redaction import redact
+
+DEFAULT_OPTIMIZER = functools.partial(AdamW, lr=1e-4, betas=(0.9, 0.99), eps=1e-8, weight_decay=0.1)
+
+
+class CosmosModule(LightningModule):
+    """Base for any model. A subclass defines `loss`; this supplies optimizer, schedule, sharding and compilation.
+
+    Args:
+        optimizer: Makes the optimizer from the parameters. By default AdamW as in Cosmos. Adam and AdamW run fused.
+        scheduler: Makes a schedule from the optimizer. It advances with each optimizer step.
+        compile: Compile the blocks, one by one, for training steps.
+        activation_checkpointing: Recompute each block in the backward pass. `selective` keeps attention's output.
+        memory_format: The layout of 4D or 5D weights.
+        init_from: Start a new run from the weights of a checkpoint, or of another run's newest.
+        init_from_ema: Take its averaged weights.
+
+    Example::
+
+        class Regressor(CosmosModule):
+            def __init__(self, **kwargs):
+                super().__init__(**kwargs)
+                self.net = torch.nn.Linear(4, 1)
+
+            def loss(self, batch):
+                return (self.net(batch[0]) - batch[1]).square().mean()
+    """
+
+    def __init__(
+        self,
+        *,
+        optimizer: Callable[[Iterable], Optimizer] | None = None,
+        scheduler: Callable[[Optimizer], LRScheduler] | None = None,
+        compile: bool = False,
+        activation_checkpointing: bool | Literal["selective"] = False,
+        memory_format: Literal["preserve", "contiguous", "channels_last", "channels_last_3d"] = "preserve",
+        init_from: str | None = None,
+        init_from_ema: bool = False,
+    ) -> None:
+        super().__init__()
+        require(init_from or not init_from_ema, "init_from_ema needs init_from, the checkpoint to take it from.")
+        self.make_optimizer = optimizer
+        self.make_scheduler = scheduler
+        self.compile_blocks = compile
+        self.activation_checkpointing = activation_checkpointing
+        self.memory_format = memory_format
+        self.init_from = init_from
+        self.init_from_ema = init_from_ema
+        self.configured_args: dict[str, Any] = {}  # the config that built this module, if one did
+        self._placed_by: type | None = None
+
+    def loss(self, batch: Any) -> Tensor | Mapping[str, Tensor]:
+        """The mean loss of a batch: a tensor, or a dict with `loss` and optionally `edm_loss`."""
+        raise NotImplementedError(f"{type(self).__name__} must define loss(batch).")
+
+    def blocks(self) -> list[nn.Module]:
+        """The units of sharding, compilation and recomputation. By default the members of the outermost ModuleLists."""
+        return _blocks(self)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor | Mapping[str, Tensor]:
+        return self.loss(batch)
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor | Mapping[str, Tensor]:
+        return self.loss(batch)
+
+    # Building the model
+
+    def configure_model(self) -> None:
+        trainer = internals.attached_trainer(self)
+        strategy = trainer.strategy if trainer else None
+        require(
+            strategy is None or isinstance(strategy, SingleDeviceStrategy | DDPStrategy | FSDP2Strategy),
+            f"{type(strategy).__name__} is not supported. Use one device, `--config ddp`, or `--config fsdp` "
+            "(lightning_cosmos.parallel.FSDP2Strategy).",
+        )
+        first_time = self._placed_by is None
+        if first_time:
+            self._prepare_blocks()
+        if isinstance(strategy, FSDP2Strategy):
+            strategy.shard(self, self.blocks())
+        else:
+            require(self._placed_by is not FSDP2Strategy, "This module is sharded. Load a new one from its checkpoint.")
+        if first_time:
+            self.init_weights(strategy.root_device if strategy else torch.device("cpu"))
+        self._placed_by = FSDP2Strategy if isinstance(strategy, FSDP2Strategy) else object
+
+    def _prepare_blocks(self) -> None:
+        if self.memory_format != "preserve":
+            layout = getattr(torch, self.memory_format.replace("contiguous", "contiguous_format"))
+            dimensions = {"channels_last": (4,), "channels_last_3d": (5,)}.get(self.memory_format, (4, 5))
+            for parameter in self.parameters():
+                if parameter.ndim in dimensions:
+                    parameter.data = parameter.data.contiguous(memory_format=layout)
+        if self.compile_blocks or self.activation_checkpointing:
+            require(self.blocks(), "This model has no ModuleList to compile or recompute. Define its blocks() method.")
+            for block in self.blocks():
+                block.forward = BlockForward(block, self.compile_blocks, self.activation_checkpointing)
+
+    def init_weights(self, device: torch.device) -> None:
+        """Runs once, after sharding: give weights on the meta device their memory and values, then load any others."""
+        for child in self.children():
+            if any(parameter.is_meta for parameter in child.parameters()):
+                _reset(child.to_empty(device=device))
+        self.load_start_weights()
+
+    def load_start_weights(self) -> None:
+        if self.init_from is None or self._resumes():
+            return
+        ranks = Ranks(alone=internals.attached_trainer(self) is None)
+        checkpoint = VerifiedCheckpointIO().open(self.init_from, ranks)
+        if self.init_from_ema:
+            require(EMA_KEY in checkpoint, f"{self.init_from} has no averaged weights. Turn init_from_ema off.")
+        weights = {**checkpoint["state_dict"], **(checkpoint[EMA_KEY] if self.init_from_ema else {})}
+        own = self.state_dict()
+        optional = self.optional_weights(checkpoint)
+        for name in sorted(own.keys() | weights.keys()):
+            if name in own and name in weights and own[name].shape == weights[name].shape:
+                sharding.local(own[name]).copy_(sharding.local_part(weights[name], own[name]))
+            else:
+                problem = "is missing from" if name not in weights else "does not fit this model in"
+                require(
+                    name in optional and name not in weights, f"{name} {problem} {self.init_from}. Use its network."
+                )
+
+    def optional_weights(self, checkpoint: Mapping[str, Any]) -> set[str]:
+        """Names that `init_from` may lack."""
+        return set()
+
+    def _resumes(self) -> bool:
+        """A resumed run must not depend on the checkpoint that it once started from, which may be gone."""
+        trainer = internals.attached_trainer(self)
+        return bool(trainer and getattr(trainer, "resuming", False))
+
+    # Optimization
+
+    def _optimization(self, parameters: list[nn.Parameter]) -> tuple[Optimizer, LRScheduler | None]:
+        optimizer = (self.make_optimizer or DEFAULT_OPTIMIZER)(parameters)
+        undecided = optimizer.defaults.get("fused") is None and optimizer.defaults.get("foreach") is None
+        fusable = all(p.is_floating_point() and p.device.type in ("cuda", "cpu") for p in parameters)
+        if type(optimizer) in (Adam, AdamW) and undecided and fusable:
+            groups = [{**group, "fused": True} for group in optimizer.param_groups]
+            optimizer = type(optimizer)(groups, fused=True)  # type: ignore[call-arg]
+        return optimizer, self.make_scheduler(optimizer) if self.make_scheduler else None
+
+    def _trainable(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    def configure_optimizers(self) -> Any:
+        optimizer, scheduler = self._optimization(self._trainable())
+        if scheduler is None:
+            return optimizer
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def _apply_present_settings(self, checkpoint: dict[str, Any]) -> None:
+        """Lightning would restore the stored rates and schedule, and so ignore changed ones. Replay ours instead."""
+        optimizer, scheduler = self._optimization(self._trainable())
+        stored = checkpoint["optimizer_states"][0]["param_groups"]
+        require(
+            [len(group["params"]) for group in stored] == [len(group["params"]) for group in optimizer.param_groups],
+            "The checkpoint trained other parameters than this model does. Start a new run with init_from.",
+        )
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about stepping a schedule without its optimizer
+            for _ in range(checkpoint["global_step"] if scheduler else 0):
+                scheduler.step()  # type: ignore[union-attr]
+        for group, present in zip(stored, optimizer.param_groups, strict=True):
+            group.pop("initial_lr", None)
+            group.update({key: value for key, value in present.items() if key != "params"})
+        checkpoint["lr_schedulers"] = [scheduler.state_dict()] if scheduler else []
+
+    # Checkpoints
+
+    def init_args(self) -> dict[str, Any]:
+        """The arguments that rebuild this module, with its weights to come from a checkpoint."""
+        return {
+            **self.hparams,
+            "optimizer": self.make_optimizer,
+            "scheduler": self.make_scheduler,
+            "compile": self.compile_blocks,
+            "activation_checkpointing": self.activation_checkpointing,
+            "memory_format": self.memory_format,
+            "init_from": None,
+            "init_from_ema": False,
+        }
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        described = dict(self.configured_args)
+        for name, value in self.init_args().items():
+            with suppress(NotDescribable):  # a lambda, say: `load_from_checkpoint` then takes it as an argument
+                described[name] = describe(value)
+        accepted = inspect.signature(type(self).__init__).parameters
+        open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+        arguments = {k: v for k, v in described.items() if (k in accepted or open_ended) and not k.startswith("_")}
+        arguments["_instantiator"] = "lightning.pytorch.cli.instantiate_module"
+        with suppress(NotDescribable):
+            checkpoint["cosmos_module_class"] = class_path(type(self))
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = redact(arguments)
+        checkpoint[VERSION_KEY] = FORMAT_VERSION
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        check_version(checkpoint)
+        self.configured_args = self.configured_args or dict(checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {}))
+        trainer = internals.attached_trainer(self)
+        own_optimizer = type(self).configure_optimizers is CosmosModule.configure_optimizers
+        if trainer and trainer.state.fn == "fit" and own_optimizer and checkpoint.get("optimizer_states"):
+            self._apply_present_settings(checkpoint)
+
+
+def _blocks(module: nn.Module) -> list[nn.Module]:
+    if isinstance(module, nn.ModuleList):
+        return list(module)
+    return [block for child in module.children() for block in _blocks(child)]
+
+
+def _reset(module: nn.Module) -> None:
+    if reset := getattr(module, "reset_parameters", None):
+        reset()
+        return
+    own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    require(not own, f"{type(module).__name__} was built on the meta device. Give it a reset_parameters() method.")
+    for child in module.children():
+        _reset(child)

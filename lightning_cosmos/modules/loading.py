@@ -1,0 +1,50 @@
+"""A trained `DiffusionModule` from any checkpoint: whole or sharded, local or remote."""
+
+from typing import Any
+
+from lightning.pytorch.cli import instantiate_module
+
+from lightning_cosmos import sharding, storage
+from lightning_cosmos.checkpoints.format import EMA_KEY
+from lightning_cosmos.checkpoints.io import open_weights
+from lightning_cosmos.console import log
+from lightning_cosmos.errors import require
+from lightning_cosmos.modules.diffusion import BASE_KEY, DiffusionModule
+
+
+def load_module(source: storage.Location, *, ema: bool = True, pretrained: str | None = None) -> DiffusionModule:
+    """The module of a checkpoint, or of a run's newest, ready to `generate`.
+
+    Args:
+        source: A run folder or a checkpoint.
+        ema: Use the averaged weights, if it has them.
+        pretrained: Where the base model and its encoders are now, if they have moved.
+    """
+    return module_from(open_weights(source), ema=ema, pretrained=pretrained)
+
+
+def module_from(checkpoint: dict[str, Any], *, ema: bool, pretrained: str | None) -> DiffusionModule:
+    arguments = {k: v for k, v in checkpoint.get("hyper_parameters", {}).items() if not k.startswith("_")}
+    require(arguments.get("net"), "This checkpoint does not describe a DiffusionModule's network; load it in Python.")
+    if arguments["net"]["class_path"].endswith(".CosmosDiT"):
+        arguments["net"]["init_args"]["meta_init"] = True
+    if pretrained and BASE_KEY in checkpoint:
+        arguments["pretrained"] = pretrained
+    for name in ("tokenizer", "text_encoder") if pretrained else ():
+        settings = (arguments.get(name) or {}).get("init_args", {})
+        if settings.get("source") and not storage.exists(settings["source"]):
+            settings["source"] = pretrained
+    kind = checkpoint.get("cosmos_module_class", "lightning_cosmos.modules.DiffusionModule")
+    training_only = {"optimizer": None, "scheduler": None, "compile": False, "activation_checkpointing": False}
+    arguments.update({name: value for name, value in training_only.items() if name in arguments})
+    module = instantiate_module(DiffusionModule, {"_class_path": kind, **arguments})
+    module.configure_model()
+    module.on_load_checkpoint(checkpoint)
+    if ema and EMA_KEY not in checkpoint:
+        log.info("This checkpoint has no averaged weights, so the plain ones are used.")
+    weights = {**checkpoint["state_dict"], **(checkpoint.get(EMA_KEY, {}) if ema else {})}
+    own = module.state_dict()
+    require(own.keys() == weights.keys(), f"The checkpoint does not fit: {sorted(own.keys() ^ weights.keys())[:3]}.")
+    for name, target in own.items():  # one at a time: sharded tensors are put together as they are read
+        target.copy_(sharding.local_part(weights[name], target))
+    return module.eval()

@@ -1,0 +1,50 @@
+"""Describing injected parts as plain data, so that a checkpoint can rebuild its module with no pickled object."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from jsonargparse import set_parsing_settings
+
+from lightning_cosmos.diffusion import Conditioning
+from lightning_cosmos.networks import CosmosDiT
+
+set_parsing_settings(subclasses_enabled=[Conditioning])  # a config cannot otherwise name a dataclass's subclass
+
+
+class NotDescribable(Exception):
+    pass
+
+
+def class_path(kind: type) -> str:
+    if "<" in kind.__qualname__:  # defined inside a function
+        raise NotDescribable
+    # The public name, where there is one: it outlives a move between files.
+    package = kind.__module__.rpartition(".")[0]
+    public = kind.__module__.startswith("lightning_cosmos.") and package.count(".") == 1
+    return f"{package if public else kind.__module__}.{kind.__qualname__}"
+
+
+def describe(value: Any) -> Any:
+    """`value` in the form that a config gives it."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {key: describe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [describe(item) for item in value]
+    if isinstance(value, type):
+        kind, arguments = value, {}
+    elif isinstance(value, functools.partial) and isinstance(value.func, type) and not value.args:
+        kind, arguments = value.func, value.keywords
+    elif dataclasses.is_dataclass(value):
+        kind, arguments = type(value), {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
+    elif type(value) is CosmosDiT:
+        kind, arguments = CosmosDiT, value.config
+    else:
+        raise NotDescribable
+    return {"class_path": class_path(kind), "init_args": describe(arguments)}

@@ -1,0 +1,87 @@
+"""Low-rank adapters (Hu et al. 2021), with the parameter names that diffusers and peft use."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_cosmos.errors import require
+
+TARGETS = ("to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2")
+
+
+class Projection(nn.Linear):
+    """A linear layer without bias that can take an adapter."""
+
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__(in_features, out_features, bias=False)
+        self.lora_A: nn.Linear | None = None
+        self.lora_B: nn.Linear | None = None
+        self.lora_scale = 1.0
+
+    def adapt(self, x: Tensor, output: Tensor) -> Tensor:
+        if self.lora_A is None or self.lora_B is None:
+            return output
+        return output + self.lora_B(self.lora_A(x) * self.lora_scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.adapt(x, F.linear(x, self.weight))
+
+
+def project_together(x: Tensor, *layers: Projection) -> list[Tensor]:
+    """Several projections of one input as a single, larger matrix product."""
+    outputs = F.linear(x, torch.cat([layer.weight for layer in layers])).chunk(len(layers), dim=-1)
+    return [layer.adapt(x, output) for layer, output in zip(layers, outputs, strict=True)]
+
+
+@dataclass(kw_only=True)
+class LoRA:
+    """Train small adapters and freeze all else.
+
+    Args:
+        rank: The adapters' inner width.
+        alpha: Their output is scaled by alpha / rank. By default equal to the rank.
+        targets: Endings of the names of the layers to adapt, in every block.
+    """
+
+    rank: int = 32
+    alpha: float | None = None
+    targets: list[str] = field(default_factory=lambda: list(TARGETS))
+
+    def __post_init__(self) -> None:
+        require(self.rank >= 1, f"LoRA: rank is {self.rank}; use 1 or more.")
+        require(self.targets, f"LoRA: targets is empty; choose from {', '.join(TARGETS)}.")
+
+    @property
+    def scale(self) -> float:
+        return 1.0 if self.alpha is None else self.alpha / self.rank
+
+    def attach(self, net: nn.Module) -> None:
+        layers = {f".{name}": layer for name, layer in net.named_modules() if isinstance(layer, Projection)}
+        for target in self.targets:
+            found = any(name.endswith(f".{target}") for name in layers)
+            require(found, f"LoRA: no layer is called {target}; choose from {', '.join(TARGETS)}.")
+        require(all(layer.lora_A is None for layer in layers.values()), "This network has adapters already.")
+        net.requires_grad_(False)
+        for name, layer in layers.items():
+            if name.endswith(tuple(f".{target}" for target in self.targets)):
+                like = {"bias": False, "device": layer.weight.device, "dtype": layer.weight.dtype}
+                layer.lora_A = nn.Linear(layer.in_features, self.rank, **like)  # type: ignore[arg-type]
+                layer.lora_B = nn.Linear(self.rank, layer.out_features, **like)  # type: ignore[arg-type]
+                nn.init.zeros_(layer.lora_B.weight)
+                layer.lora_scale = self.scale
+
+    def merge(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A state dict without adapters that computes the same."""
+        merged = {name: tensor for name, tensor in weights.items() if not is_adapter(name)}
+        for name, down in weights.items():
+            if name.endswith(".lora_A.weight"):
+                layer = name.removesuffix(".lora_A.weight")
+                change = weights[f"{layer}.lora_B.weight"].float() @ down.float()
+                merged[f"{layer}.weight"] = weights[f"{layer}.weight"].float() + self.scale * change
+        return merged
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((".lora_A.weight", ".lora_B.weight"))
