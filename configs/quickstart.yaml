@@ -1,0 +1,46 @@
+# A tiny model on moving shapes: minutes on a CPU, nothing to download
+trainer:
+  default_root_dir: runs/quickstart
+  accelerator: cpu
+  max_steps: 1000
+  log_every_n_steps: 50
+model:
+  net:
+    class_path: lightning_cosmos.networks.CosmosDiT
+    init_args:
+      in_channels: 4 # RGB and the mask of given frames
+      out_channels: 3
+      num_attention_heads: 3
+      attention_head_dim: 32
+      num_layers: 3
+      mlp_ratio: 2.0
+      text_embed_dim: 32
+      adaln_lora_dim: 16
+      patch_size: [1, 4, 4]
+      rope_scale: [1.0, 1.0, 1.0]
+  objective:
+    class_path: lightning_cosmos.diffusion.RectifiedFlow
+    init_args: {shift: 3.0}
+  text_encoder:
+    class_path: lightning_cosmos.networks.HashTextEncoder
+    init_args: {dim: 32, max_length: 8}
+  conditioning:
+    frame_probabilities: [0.7, 0.15, 0.15]
+    frame_dropout: 0.0
+    text_dropout: 0.1
+  optimizer:
+    class_path: torch.optim.AdamW
+    init_args: {lr: 3.0e-3, betas: [0.9, 0.99], weight_decay: 0.01}
+  scheduler:
+    class_path: lightning_cosmos.modules.LambdaLinear
+    init_args: {warm_up_steps: 30, f_start: 0.03}
+data:
+  demo_files: 400 # used when there is no root
+  num_frames: 4
+  height: 16
+  width: 16
+  batch_size: 16
+  val_fraction: 0.1
+validation: {every_n: 250, on_start: true}
+preview: {every_n: 500, num_samples: 8, steps: 20, guidance: 1.0, fps: 4}
+checkpoint: {every_n: 250}

@@ -1,0 +1,44 @@
+# Post-train all of Predict2-14B, sharded over 8 or more 80 GB cards
+trainer:
+  default_root_dir: runs/predict2_14b_fsdp
+  accelerator: gpu
+  devices: auto
+  strategy:
+    class_path: lightning_cosmos.parallel.FSDP2Strategy
+    init_args: {sync_micro_batches: true} # whole gradients of this model would not fit
+  precision: bf16-mixed
+  max_steps: 2000
+model:
+  pretrained: nvidia/Cosmos-Predict2-14B-Video2World # the encoders come from here too
+  objective:
+    class_path: lightning_cosmos.diffusion.EDM
+    init_args:
+      scaling: rectified_flow
+      sigma_data: 1.0
+      p_mean: 1.3862943611198906 # ln 4
+      p_std: 1.2
+      high_sigma_strategy: log_uniform
+      sigma_min: 0.01
+      sigma_max: 200.0
+  tokenizer:
+    class_path: lightning_cosmos.networks.WanTokenizer
+  text_encoder:
+    class_path: lightning_cosmos.networks.T5TextEncoder
+    init_args: {dtype: bfloat16}
+  conditioning: {frame_dropout: 0.0}
+  optimizer:
+    class_path: torch.optim.AdamW
+    init_args: {lr: 4.315837287515549e-05, betas: [0.9, 0.99], weight_decay: 0.1} # 2^-14.5
+  scheduler:
+    class_path: lightning_cosmos.modules.LambdaLinear
+    init_args: {warm_up_steps: 100}
+  compile: true
+  activation_checkpointing: true
+data:
+  num_frames: 93
+  height: 432
+  width: 768
+  batch_size: 1
+  num_workers: 4
+validation: {every_n: 500}
+checkpoint: {every_n: 500}

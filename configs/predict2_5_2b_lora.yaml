@@ -1,0 +1,31 @@
+# Post-train Predict2.5-2B with LoRA; needs precomputed text embeddings
+trainer:
+  default_root_dir: runs/predict2_5_2b_lora
+  accelerator: gpu
+  precision: bf16-mixed
+  max_steps: 2000
+model:
+  pretrained: nvidia/Cosmos-Predict2.5-2B@diffusers/base/post-trained # the encoders come from here too
+  lora: {rank: 32}
+  objective:
+    class_path: lightning_cosmos.diffusion.RectifiedFlow
+    init_args: {conditional_frame_timestep: 0.1}
+  tokenizer:
+    class_path: lightning_cosmos.networks.WanTokenizer
+  conditioning: {frame_probabilities: [0.5, 0.25, 0.25], frame_dropout: 0.0}
+  optimizer:
+    class_path: torch.optim.AdamW
+    init_args: {lr: 3.0e-5, betas: [0.9, 0.999], weight_decay: 0.001}
+  scheduler:
+    class_path: lightning_cosmos.modules.LambdaLinear
+    init_args: {warm_up_steps: 100}
+  compile: true
+  activation_checkpointing: true
+data:
+  num_frames: 93
+  height: 432
+  width: 768
+  batch_size: 1
+  num_workers: 4
+validation: {every_n: 500}
+checkpoint: {every_n: 500}

@@ -1,0 +1,3 @@
+# Overlay: also log to Weights & Biases; offline if there is no API key
+wandb:
+  project: lightning_cosmos

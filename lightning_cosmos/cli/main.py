@@ -1,0 +1,72 @@
+"""Picks the command, and turns a user's mistake into a few lines."""
+
+import difflib
+import importlib
+import sys
+
+from lightning_cosmos import __version__
+from lightning_cosmos.cli.shipped import shipped_configs
+from lightning_cosmos.errors import CosmosError, InputError, brief
+
+COMMANDS = {
+    "fit": "train; the same command resumes",
+    "validate": "measure the validation loss of a run",
+    "sample": "draw a video or image from a run",
+    "check": "say which files of a data folder will be used",
+    "prepare": "cache latents and text embeddings",
+    "export": "write a run's weights for diffusers or NVIDIA's code",
+    "plot": "draw the curves of one or more runs",
+    "upload": "replay a run's metrics to W&B",
+}
+
+
+def _help() -> str:
+    configs = {name: path.read_text().partition("\n")[0].lstrip("# ") for name, path in shipped_configs().items()}
+    lines = ["usage: cosmos COMMAND [options]", "", "Train Cosmos video world models. First try:"]
+    lines += ["  cosmos fit --config quickstart"]
+    for title, rows in (("commands (each has --help):", COMMANDS), ("configs (--config NAME, repeatable):", configs)):
+        lines += ["", title, *(f"  {name:20}{text}" for name, text in rows.items())]
+    return "\n".join([*lines, "", "options:", f"  {'--version':20}print it", f"  {'--traceback':20}show it on errors"])
+
+
+def _explain(error: BaseException) -> str | None:
+    """What to tell the user, if this is something that they can mend."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, CosmosError):  # a loader worker puts its traceback in front of the message
+            return str(cause).strip().rpartition(f"errors.{type(cause).__name__}: ")[2]
+        cause = cause.__cause__
+    kind = type(error).__name__
+    if kind == "OutOfMemoryError" or isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+        return (
+            f"Out of memory. {'. '.join(str(error).split('. ')[1:3])}\nLower --data.batch_size and raise "
+            "--trainer.accumulate_grad_batches, set --model.activation_checkpointing true, train from a cache, or use "
+            "LoRA or --config fsdp."
+        )
+    if kind == "MisconfigurationException" and any(word in str(error).lower() for word in ("gpu", "cuda")):
+        remedy = "Try --trainer.accelerator cpu, or --config quickstart."
+        return f"This config needs a GPU that is not there ({brief(error)}).\n{remedy}"
+    if kind == "MisconfigurationException" or isinstance(error, OSError | ModuleNotFoundError):
+        return brief(error)
+    return None
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    show_traceback = "--traceback" in arguments
+    command, *rest = [argument for argument in arguments if argument != "--traceback"] or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(f"lightning_cosmos {__version__}" if command == "--version" else _help())
+        return 0
+    try:
+        if command not in COMMANDS:
+            nearest = difflib.get_close_matches(command, COMMANDS, 1) or ["--help"]
+            raise InputError(f"There is no command {command!r}. Try `cosmos {nearest[0]}`.")
+        return importlib.import_module(f"lightning_cosmos.cli.{command}").main(rest)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if show_traceback or (message := _explain(error)) is None:
+            raise
+        print(f"Error: {message}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1

@@ -1,0 +1,10 @@
+import argparse
+
+
+def parser_for_weights(command: str, description: str) -> argparse.ArgumentParser:
+    """The options of the commands that read a run's weights."""
+    parser = argparse.ArgumentParser(f"cosmos {command}", description=description)
+    parser.add_argument("run", metavar="RUN", help="a run folder or one checkpoint, local or s3://")
+    parser.add_argument("--ema", action=argparse.BooleanOptionalAction, default=True, help="use the averaged weights")
+    parser.add_argument("--pretrained", help="where the base model is now, if it has moved")
+    return parser

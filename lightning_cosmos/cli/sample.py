@@ -1,0 +1,95 @@
+import argparse
+import os
+from typing import Any
+
+from lightning_cosmos import storage
+from lightning_cosmos.cli.run_options import parser_for_weights
+from lightning_cosmos.errors import require
+
+_SUFFIXES = (".mp4", ".gif", ".png")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = parser_for_weights("sample", "Draw a video or an image from text, an image or a video.")
+    parser.add_argument("--prompt", default="", help="the caption")
+    parser.add_argument("--embedding", help="a precomputed text embedding, in place of the prompt")
+    parser.add_argument("--negative_prompt", help="what guidance steers away from; by default no text")
+    start = parser.add_mutually_exclusive_group()
+    start.add_argument("--image", help="start from this picture")
+    start.add_argument("--video", help="continue from the last frames of this clip")
+    parser.add_argument("--given_frames", type=int, help="how many of those; by default two latent frames' worth")
+    parser.add_argument("--out", help="an .mp4, .gif or .png file; by default a new sample-N.mp4 here")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=35)
+    parser.add_argument("--guidance", type=float, help="0 is none; by default 7 for latent models and 1 on pixels")
+    for name in ("num_frames", "height", "width"):
+        parser.add_argument(f"--{name}", type=int, help="by default as in training")
+    parser.add_argument("--fps", type=float, help="playback rate; by default that of the training clips")
+    parser.add_argument("--device", help="by default the GPU, if there is one")
+    return parser
+
+
+def _given_frames(options: argparse.Namespace, size: list[int], temporal: int) -> Any:
+    import torch
+
+    from lightning_cosmos.data.media import probe, read_frames
+
+    if (source := options.image or options.video) is None:
+        return None
+    require(storage.exists(source), f"There is no file {source}.")
+    available = 1 if options.image else probe(source).frames
+    most = min(available, size[0] - 1)
+    count = options.given_frames or (1 + temporal if most > temporal else 1)
+    require(1 <= count <= most, f"{count} given frame(s) need a longer --video, or more than {size[0]} --num_frames.")
+    frames = read_frames(source, range(available - count, available), (size[1], size[2]))
+    return torch.from_numpy(frames.copy()).permute(3, 0, 1, 2)[None]
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().parse_args(argv)
+    out = options.out or next(name for n in range(1 << 30) if not os.path.exists(name := f"sample-{n}.mp4"))
+    suffix = os.path.splitext(out)[1].lower()
+    require(suffix in _SUFFIXES, f"--out must end in {', '.join(_SUFFIXES)}, not {suffix or 'nothing'}.")
+
+    import torch
+
+    from lightning_cosmos.checkpoints.io import open_weights
+    from lightning_cosmos.cli.wiring import quiet_libraries
+    from lightning_cosmos.data.embeddings import read_embedding
+    from lightning_cosmos.data.writing import encode_media
+    from lightning_cosmos.modules.loading import module_from
+
+    quiet_libraries()
+    device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    require(device.type != "cuda" or torch.cuda.is_available(), "There is no GPU here. Use --device cpu.")
+    checkpoint = open_weights(options.run)
+    data = checkpoint.get("FolderDataModule", {})
+    module = module_from(checkpoint, ema=options.ema, pretrained=options.pretrained).to(device)
+    chosen = (options.num_frames, options.height, options.width)
+    size = [t if value is None else value for value, t in zip(chosen, data.get("clip_size", [None] * 3), strict=True)]
+    require(None not in size, "This checkpoint does not record a size. Give --num_frames, --height and --width.")
+    given = _given_frames(options, size, module.tokenizer.temporal)
+    if suffix == ".png" and options.num_frames is None and given is None:
+        size[0] = 1
+    prompt: Any = options.prompt
+    if options.embedding:
+        length = data.get("text_length", 512)
+        text = torch.tensor(read_embedding(options.embedding))[:length]
+        prompt = torch.nn.functional.pad(text, (0, 0, 0, length - len(text)))[None]
+    guidance = (7.0 if module.tokenizer.spatial > 1 else 1.0) if options.guidance is None else options.guidance
+    with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+        clip = module.generate(
+            prompt,
+            num_frames=size[0],
+            height=size[1],
+            width=size[2],
+            given=given,
+            negative_prompt=options.negative_prompt,
+            steps=options.steps,
+            guidance=guidance,
+            seed=options.seed,
+        )
+    frames = clip[0].permute(1, 2, 3, 0).cpu().numpy()
+    storage.write_bytes(out, encode_media(frames, suffix, options.fps or data.get("fps") or 16))
+    print(f"Wrote {out}")
+    return 0

@@ -1,0 +1,37 @@
+from lightning_cosmos import storage
+from lightning_cosmos.checkpoints import find
+from lightning_cosmos.cli.run_folder import CONFIG_FILE
+from lightning_cosmos.cli.wiring import CosmosCLI
+from lightning_cosmos.console import log
+from lightning_cosmos.errors import require
+from lightning_cosmos.loggers.rows import EVAL_FILE
+
+_NOTES = (
+    f"Validate a run's newest checkpoint, or --ckpt_path, with its averaged weights, and write {EVAL_FILE}. "
+    "Use `cosmos validate RUN [options]`, or the options that `cosmos fit` had."
+)
+
+
+def main(argv: list[str]) -> int:
+    if argv and not argv[0].startswith("-"):
+        run, *rest = argv
+        config = storage.join(run, CONFIG_FILE)
+        require(
+            storage.exists(config), f"{run} has no {CONFIG_FILE}. Give a run folder; a checkpoint goes in --ckpt_path."
+        )
+        # The stored ckpt_path is where the run started from, and its machines may not be here.
+        argv = [f"--config={config}", f"--trainer.default_root_dir={run}", "--ckpt_path=null"]
+        argv += ["--trainer.devices=1", "--trainer.num_nodes=1", *rest]
+    cli = CosmosCLI(argv, "validate", _NOTES)
+    trainer, model = cli.trainer, cli.model
+    folders = trainer.checkpoint_folders()
+    checkpoint = cli.config.ckpt_path or (folders[0] if find.list_checkpoints(*folders) else None)
+    require(
+        checkpoint or getattr(model, "pretrained", None) or getattr(model, "init_from", None),
+        f"There is no checkpoint in {folders[0]}. Train first, or give --ckpt_path or --model.pretrained.",
+    )
+    trainer.resuming = checkpoint is not None
+    trainer.validate(model, datamodule=cli.datamodule, ckpt_path=checkpoint, verbose=False)
+    if trainer.is_global_zero:
+        log.info(f"Wrote {storage.join(trainer.default_root_dir, EVAL_FILE)}")
+    return 0

@@ -1,0 +1,223 @@
+"""From configs and options to a trainer, a module and data: the same for the command line and for notebooks."""
+
+import argparse
+import json
+import logging
+import os
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import yaml
+from jsonargparse import Namespace
+from lightning.pytorch import Callback, LightningDataModule, LightningModule
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import Logger
+
+from lightning_cosmos import callbacks
+from lightning_cosmos.cli import parse_errors
+from lightning_cosmos.cli.config_files import read_config
+from lightning_cosmos.cli.trainer import RunTrainer
+from lightning_cosmos.console import log
+from lightning_cosmos.errors import InputError, require
+from lightning_cosmos.loggers import JSONLLogger, WandbRunLogger
+from lightning_cosmos.loggers.rows import EVAL_FILE, TRAIN_FILE
+from lightning_cosmos.modules import CosmosModule
+from lightning_cosmos.redaction import redact
+
+# The standard set, by option name, in the order that they run. `--NAME null` turns one off.
+STANDARD: dict[str, tuple[type[Callback], dict[str, Any] | None]] = {
+    "watchdog": (callbacks.Watchdog, {}),
+    "job_info": (callbacks.JobInfo, {}),
+    "parameter_report": (callbacks.ParameterReport, {}),
+    "grad_clip": (callbacks.GradClip, {}),
+    "ema": (callbacks.PowerEMA, {}),
+    "loss_record": (callbacks.LossRecord, {}),
+    "long_loss_record": (callbacks.LossRecord, {"logging_iter_multiplier": 10}),
+    "optimizer_monitor": (callbacks.OptimizerMonitor, {}),
+    "memory_monitor": (callbacks.GPUMemoryMonitor, {}),
+    "iter_speed": (callbacks.IterSpeed, {}),
+    "phase_timer": (callbacks.PhaseTimer, {}),
+    "divergence_guard": (callbacks.DivergenceGuard, {}),
+    "validation": (callbacks.Validation, {}),
+    "preview": (callbacks.SamplePreview, None),
+    "checkpoint": (callbacks.Checkpointer, {}),
+}
+_FOR_VALIDATE = ("watchdog", "ema", "loss_record", "checkpoint")
+_TRAINER_DEFAULTS = {
+    "default_root_dir": "runs/default",
+    "devices": 1,
+    "log_every_n_steps": 10,
+    "num_sanity_val_steps": 0,
+    "enable_model_summary": False,
+    "inference_mode": False,  # FSDP2 keeps gathered tensors between passes
+}
+# Advice that does not apply to an endless, resumable stream, and notices meant for library authors.
+_NOISE = (
+    ".*does not have many workers.*",
+    ".*LightningCLI's args parameter.*",
+    ".*callbacks used to create the checkpoint.*",
+    ".*LeafSpec.*",
+    ".*GPU available but not used.*",
+    ".*`max_epochs` was not set.*",
+)
+
+
+class _Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> Any:
+        raise argparse.ArgumentError(None, message) from ex
+
+
+class CosmosCLI(LightningCLI):
+    trainer: RunTrainer
+
+    def __init__(self, args: Sequence[str], command: str, notes: str = "") -> None:
+        self.command = command
+        quiet_libraries()
+        with tempfile.TemporaryDirectory() as folder:
+            super().__init__(
+                LightningModule,
+                LightningDataModule,
+                save_config_callback=None,
+                trainer_class=RunTrainer,
+                trainer_defaults=dict(_TRAINER_DEFAULTS),
+                seed_everything_default=0,
+                parser_kwargs={"prog": f"cosmos {command}", "description": notes, "exit_on_error": False},
+                parser_class=_Parser,
+                subclass_mode_model=True,
+                subclass_mode_data=True,
+                args=_with_checked_configs(args, Path(folder)),
+                run=False,
+                auto_configure_optimizers=False,
+            )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        for name, (kind, arguments) in STANDARD.items():
+            default = None if arguments is None else _spec("callbacks", kind.__name__, **arguments)
+            summary = (kind.__doc__ or "").partition("\n")[0]
+            parser.add_argument(f"--{name}", type=kind | None, default=default, help=summary)
+        parser.add_argument("--wandb", type=WandbRunLogger | None, default=None, help="Also log to Weights & Biases.")
+        parser.add_argument("--log_level", type=Literal["DEBUG", "INFO", "WARNING", "ERROR"], default="INFO")
+        parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to continue, if the run has none yet.")
+        parser.set_defaults(model=_spec("modules", "DiffusionModule"), data=_spec("data", "FolderDataModule"))
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        try:
+            super().parse_arguments(parser, args)
+        except argparse.ArgumentError as error:
+            raise InputError(parse_errors.explain(str(error), parser.get_defaults().keys())) from error
+
+    def before_instantiate_classes(self) -> None:
+        log.setLevel(self.config.log_level)
+        self.plain_config = redact(yaml.safe_load(self.parser.dump(self.config, skip_none=False)))
+        if self.command != "fit":
+            self.config.wandb = None
+        if self.command == "prepare":  # it trains nothing, so it needs neither the job's GPUs nor its strategy
+            self.config.trainer.update(Namespace(accelerator="cpu", devices=1, num_nodes=1, strategy="auto"))
+        if self.config.wandb is not None and self.config.wandb.init_args.save_dir == ".":
+            self.config.wandb.init_args.save_dir = self.config.trainer.default_root_dir
+
+    def instantiate_trainer(self, **kwargs: Any) -> RunTrainer:
+        made, options = self.config_init, self.config_init.trainer
+        names = [name for name in STANDARD if self.command == "fit" or name in _FOR_VALIDATE]
+        if options.enable_checkpointing is False or options.fast_dev_run:
+            names.remove("checkpoint")
+        extra = _listed(options.callbacks) if self.command == "fit" else []
+        chosen = [made[name] for name in names if made[name] is not None]
+        # Before those that validate, draw and save, which must see the step complete.
+        late = [c for c in chosen if isinstance(c, callbacks.Validation | callbacks.SamplePreview)]
+        chosen = [*(c for c in chosen if c not in late), *extra, *late]
+        if options.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in chosen):
+            chosen.append(callbacks.StepProgressBar())
+        saves = any(isinstance(c, callbacks.Checkpointer | ModelCheckpoint) for c in chosen)
+        loggers: list[Logger] = []
+        if options.logger is not False:
+            own = JSONLLogger(options.default_root_dir, filename=TRAIN_FILE if self.command == "fit" else EVAL_FILE)
+            loggers = [own, *_listed(made.wandb), *_listed(None if options.logger is True else options.logger)]
+        trainer = super().instantiate_trainer(callbacks=chosen, logger=loggers or False, enable_checkpointing=saves)
+        assert isinstance(trainer, RunTrainer)
+        trainer.run_config = self.plain_config
+        trainer.callbacks.insert(0, _LogConfig(self.plain_config))  # type: ignore[attr-defined]
+        return trainer
+
+    def after_instantiate_classes(self) -> None:
+        if isinstance(self.model, CosmosModule):
+            self.model.configured_args = self.plain_config["model"].get("init_args", {})
+
+
+class _LogConfig(Callback):
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.config = config
+
+    def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        for logger in trainer.loggers:
+            logger.log_hyperparams(self.config)
+
+
+def quiet_libraries() -> None:
+    for message in _NOISE:
+        warnings.filterwarnings("ignore", message)
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+
+
+def _spec(package: str, name: str, **arguments: Any) -> dict[str, Any]:
+    return {"class_path": f"lightning_cosmos.{package}.{name}", "init_args": arguments}
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _with_checked_configs(args: Sequence[str], folder: Path) -> list[str]:
+    """Each `--config` replaced by a plain UTF-8 copy that has passed our checks."""
+    result, pending = [], iter(args)
+    for argument in pending:
+        flag, equals, value = argument.partition("=")
+        if flag not in ("--config", "-c"):
+            result.append(argument)
+            continue
+        source = value if equals else next(pending, "")
+        require(source, "--config needs a file or a name; `cosmos --help` lists the names.")
+        text = read_config(source)
+        if next(filter(lambda event: isinstance(event, yaml.NodeEvent), yaml.parse(text)), None):  # not just comments
+            copy = folder / f"{len(result)}.yaml"
+            copy.write_text(_ascii_yaml(text), encoding="ascii")
+            result += ["--config", str(copy)]
+    return result
+
+
+def _ascii_yaml(text: str) -> str:
+    """The same document with other characters escaped, since jsonargparse reads files in the locale's encoding."""
+    return yaml.emit(yaml.parse(text), allow_unicode=False)
+
+
+class Run(NamedTuple):
+    trainer: RunTrainer
+    model: LightningModule
+    data: LightningDataModule
+
+
+def build(config: str | os.PathLike[str] | Sequence[str], overrides: Mapping[str, Any] | None = None) -> Run:
+    """A trainer, a module and data, wired as `cosmos fit` wires them. The trainer's `fit` resumes its run folder.
+
+    Args:
+        config: A config's name or path, or several to apply in order.
+        overrides: Values by the names of their command-line options.
+
+    Example::
+
+        trainer, model, data = build("quickstart", {"trainer.max_steps": 200})
+        trainer.fit(model, datamodule=data)
+    """
+    configs = [config] if isinstance(config, str | os.PathLike) else config
+    args = [f"--config={os.fspath(item)}" for item in configs]
+    for key, value in (overrides or {}).items():
+        text = os.fspath(value) if isinstance(value, str | os.PathLike) else json.dumps(value, default=os.fspath)
+        args.append(f"--{key}={text}")
+    cli = CosmosCLI(args, "fit")
+    assert cli.datamodule is not None
+    return Run(cli.trainer, cli.model, cli.datamodule)

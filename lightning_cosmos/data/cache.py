@@ -1,0 +1,96 @@
+"""Latents and text embeddings as safetensors files, locally or on S3.
+
+A file's name is a hash of all that its content depends on. A changed clip, caption or setting therefore has another
+name, which is how stale entries are noticed, and a file that is there is right, which is how `prepare` resumes.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from lightning_cosmos import storage
+from lightning_cosmos.data.files import UnavailableFile
+from lightning_cosmos.data.index import Entry
+from lightning_cosmos.data.samples import ClipSettings, Sample
+from lightning_cosmos.errors import InputError, brief, require
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+FAILED = ".failed"  # beside a latent's name: its file could not be decoded
+
+
+def _key(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
+
+
+class LatentCache:
+    def __init__(self, folder: str, settings: ClipSettings, tokenizer: str, text_encoder: str | None) -> None:
+        """`tokenizer` and `text_encoder` are fingerprints."""
+        self.folder, self.settings, self.text_encoder = storage.normalize(folder), settings, text_encoder
+        image = [tokenizer, settings.height, settings.width]
+        self._variant = {"image": _key(*image), "video": _key(*image, settings.num_frames, float(settings.fps or 0))}
+
+    def latent_name(self, entry: Entry, start: int) -> str:
+        return f"latents/{self._variant[entry.kind][:12]}-{entry.digest}-{start}.safetensors"
+
+    def text_name(self, entry: Entry) -> str:
+        origin = (entry.embedding, entry.embedding_stamp) if entry.embedding else (self.text_encoder, entry.caption)
+        return f"text/{_key(*origin)}.safetensors"
+
+    def present(self) -> set[str]:
+        return {
+            f"{part}/{name}" for part in ("latents", "text") for name in storage.list_names(f"{self.folder}/{part}")
+        }
+
+    def write(self, name: str, tensor: Tensor) -> None:
+        data = safetensors.torch.save({"value": tensor.cpu().contiguous()}, {"format_version": str(FORMAT_VERSION)})
+        storage.write_bytes(f"{self.folder}/{name}", data)
+
+    def _read(self, name: str) -> Tensor:
+        try:
+            return safetensors.torch.load(storage.read_bytes(f"{self.folder}/{name}"))["value"]
+        except (SafetensorError, KeyError) as error:
+            raise InputError(f"{name} is damaged ({brief(error)}); delete it and run `cosmos prepare`") from error
+        except Exception as error:
+            raise UnavailableFile(f"{name} cannot be read ({brief(error)}); check the cache's store") from error
+
+    def load(self, entry: Entry, start: int) -> Sample:
+        return Sample(self._read(self.latent_name(entry, start)), self._read(self.text_name(entry)))
+
+    def write_manifest(self, entries: Iterable[Entry]) -> None:
+        """The list of files, which lets a machine train from the cache without the footage."""
+        manifest = {"format_version": FORMAT_VERSION, "entries": [entry._asdict() for entry in entries]}
+        storage.write_bytes(f"{self.folder}/{MANIFEST}", json.dumps(manifest).encode())
+
+    def read_manifest(self) -> list[Entry]:
+        try:
+            manifest = json.loads(storage.read_bytes(f"{self.folder}/{MANIFEST}"))
+        except (FileNotFoundError, ValueError) as error:
+            raise InputError(f"{self.folder} is no cache. Run `cosmos prepare` with the same options first.") from error
+        require(
+            manifest["format_version"] <= FORMAT_VERSION,
+            f"The cache {self.folder} has format version {manifest['format_version']}. Upgrade lightning_cosmos.",
+        )
+        return [Entry(**entry) for entry in manifest["entries"]]
+
+    def usable(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Those that `prepare` could read. Raises if any is missing or stale."""
+        present, usable, stale = self.present(), [], []
+        for entry in entries:
+            names = [self.text_name(entry), *(self.latent_name(entry, start) for start in self.settings.starts(entry))]
+            missing = [name for name in names if name not in present]
+            if not missing and len(names) > 1:
+                usable.append(entry)
+            elif not any(f"{name}{FAILED}" in present for name in missing) and len(names) > 1:
+                stale.append(entry.path)
+        require(
+            not stale,
+            f"The cache {self.folder} is missing or stale for {len(stale)} of {len(entries)} files, such as "
+            f"{stale[0] if stale else ''}: a file, a caption or a setting has changed, or it was not finished. Run "
+            "`cosmos prepare` with the same options.",
+        )
+        return usable
