@@ -1,6 +1,7 @@
 from lightning_cosmos import storage
 from lightning_cosmos.cli.run_options import parser_for_weights
 from lightning_cosmos.errors import InputError, require
+from lightning_cosmos.redaction import redact
 
 
 def main(argv: list[str]) -> int:
@@ -25,7 +26,7 @@ def main(argv: list[str]) -> int:
     quiet_libraries()
     out = storage.normalize(options.out)
     layout = options.format or (
-        "nvidia" if out.endswith(".pt") else "lora" if out.endswith(".safetensors") else "diffusers"
+        "nvidia" if out.endswith((".pt", ".pth")) else "lora" if out.endswith(".safetensors") else "diffusers"
     )
     if layout == "lora" and not out.endswith(".safetensors"):
         out = storage.join(out, export.LORA_FILE)
@@ -48,6 +49,6 @@ def main(argv: list[str]) -> int:
     elif module.lora is None:
         raise InputError("This run trained all weights, so it has no adapters. Use --format diffusers or nvidia.")
     else:
-        export.write_lora(weights, module.lora, out, module.pretrained or "")
+        export.write_lora(weights, module.lora, out, redact(module.pretrained or ""))
     print(f"Wrote {out}")
     return 0

@@ -3,6 +3,7 @@ import os
 
 import torch
 
+from lightning_cosmos.cli.run_options import usable_device
 from lightning_cosmos.cli.wiring import CosmosCLI
 from lightning_cosmos.data.datamodule import FolderDataModule
 from lightning_cosmos.data.preparation import fill_cache
@@ -45,5 +46,5 @@ def main(argv: list[str]) -> int:
     if options.device is None and torch.cuda.is_available() and cli.plain_config["trainer"]["accelerator"] != "cpu":
         device = f"cuda:{_from_environment(0, 'LOCAL_RANK', 'SLURM_LOCALID') % torch.cuda.device_count()}"
     share = (options.shard, options.num_shards)
-    fill_cache(data.latent_cache(model), folder, entries, model, torch.device(device), share, data.num_workers)
+    fill_cache(data.latent_cache(model), folder, entries, model, usable_device(device), share, data.num_workers)
     return 0

@@ -1,4 +1,7 @@
 import argparse
+from typing import Any
+
+from lightning_cosmos.errors import InputError, brief
 
 
 def parser_for_weights(command: str, description: str) -> argparse.ArgumentParser:
@@ -8,3 +11,12 @@ def parser_for_weights(command: str, description: str) -> argparse.ArgumentParse
     parser.add_argument("--ema", action=argparse.BooleanOptionalAction, default=True, help="use the averaged weights")
     parser.add_argument("--pretrained", help="where the base model is now, if it has moved")
     return parser
+
+
+def usable_device(name: str) -> Any:
+    import torch
+
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:  # each kind of device fails in its own way
+        raise InputError(f"There is no device {name} here ({brief(error)[:100]}). Use --device cpu or cuda.") from error

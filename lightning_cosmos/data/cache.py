@@ -7,16 +7,19 @@ name, which is how stale entries are noticed, and a file that is there is right,
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
 from lightning_cosmos import storage
+from lightning_cosmos.console import log
 from lightning_cosmos.data.files import UnavailableFile
 from lightning_cosmos.data.index import Entry
 from lightning_cosmos.data.samples import ClipSettings, Sample
 from lightning_cosmos.errors import InputError, brief, require
+from lightning_cosmos.text import printable
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -31,6 +34,14 @@ class LatentCache:
     def __init__(self, folder: str, settings: ClipSettings, tokenizer: str, text_encoder: str | None) -> None:
         """`tokenizer` and `text_encoder` are fingerprints."""
         self.folder, self.settings, self.text_encoder = storage.normalize(folder), settings, text_encoder
+        self._options = {
+            **{f"data.{name}": getattr(settings, name) for name in ("num_frames", "height", "width", "fps")},
+            "data.clip_stride": settings.stride,
+            "model.tokenizer": tokenizer,
+            "model.text_encoder": text_encoder,
+        }
+        # One for each length, since the length decides which clips are long enough.
+        self._file_list = f"{self.folder}/files/{settings.num_frames}-{float(settings.fps or 0)}.json"
         image = [tokenizer, settings.height, settings.width]
         self._variant = {"image": _key(*image), "video": _key(*image, settings.num_frames, float(settings.fps or 0))}
 
@@ -47,6 +58,7 @@ class LatentCache:
         }
 
     def write(self, name: str, tensor: Tensor) -> None:
+        require(tensor.isfinite().all(), "An encoder gave NaN or infinity. Set its dtype to bfloat16 or float32.")
         data = safetensors.torch.save({"value": tensor.cpu().contiguous()}, {"format_version": str(FORMAT_VERSION)})
         storage.write_bytes(f"{self.folder}/{name}", data)
 
@@ -62,35 +74,50 @@ class LatentCache:
         return Sample(self._read(self.latent_name(entry, start)), self._read(self.text_name(entry)))
 
     def write_manifest(self, entries: Iterable[Entry]) -> None:
-        """The list of files, which lets a machine train from the cache without the footage."""
-        manifest = {"format_version": FORMAT_VERSION, "entries": [entry._asdict() for entry in entries]}
-        storage.write_bytes(f"{self.folder}/{MANIFEST}", json.dumps(manifest).encode())
+        """The settings, and the list of files, which lets a machine train from the cache without the footage."""
+        if storage.exists(f"{self.folder}/{MANIFEST}"):
+            self._last_options()  # refuses a newer format
+        storage.write_bytes(self._file_list, json.dumps([entry._asdict() for entry in entries]).encode())
+        manifest = {"format_version": FORMAT_VERSION, "options": self._options}
+        storage.write_bytes(f"{self.folder}/{MANIFEST}", json.dumps(manifest, indent=2).encode())
 
     def read_manifest(self) -> list[Entry]:
+        self._last_options()
+        try:
+            return [Entry(**entry) for entry in json.loads(storage.read_bytes(self._file_list))]
+        except (FileNotFoundError, ValueError) as error:
+            raise self._stale("clips of this length") from error
+
+    def _stale(self, what: str) -> InputError:
+        last = self._last_options()
+        changes = [f"{k} was {last.get(k)} and is {v}" for k, v in self._options.items() if last.get(k) != v]
+        reason = "; ".join(changes) or "a file or a caption has changed, or the cache was not finished"
+        return InputError(
+            f"The cache {self.folder} is missing or stale for {what}: {reason}. Run `cosmos prepare` with the options "
+            "that you train with."
+        )
+
+    def _last_options(self) -> dict[str, Any]:
         try:
             manifest = json.loads(storage.read_bytes(f"{self.folder}/{MANIFEST}"))
-        except (FileNotFoundError, ValueError) as error:
-            raise InputError(f"{self.folder} is no cache. Run `cosmos prepare` with the same options first.") from error
-        require(
-            manifest["format_version"] <= FORMAT_VERSION,
-            f"The cache {self.folder} has format version {manifest['format_version']}. Upgrade lightning_cosmos.",
-        )
-        return [Entry(**entry) for entry in manifest["entries"]]
+            version = manifest["format_version"]
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self.folder} is no cache. Run `cosmos prepare` into a new folder first.") from error
+        require(version <= FORMAT_VERSION, f"{self.folder} has format version {version}. Upgrade lightning_cosmos.")
+        return manifest["options"]
 
     def usable(self, entries: Sequence[Entry]) -> list[Entry]:
         """Those that `prepare` could read. Raises if any is missing or stale."""
-        present, usable, stale = self.present(), [], []
+        present, usable, failed, stale = self.present(), [], [], []
         for entry in entries:
             names = [self.text_name(entry), *(self.latent_name(entry, start) for start in self.settings.starts(entry))]
             missing = [name for name in names if name not in present]
-            if not missing and len(names) > 1:
+            if not missing:
                 usable.append(entry)
-            elif not any(f"{name}{FAILED}" in present for name in missing) and len(names) > 1:
-                stale.append(entry.path)
-        require(
-            not stale,
-            f"The cache {self.folder} is missing or stale for {len(stale)} of {len(entries)} files, such as "
-            f"{stale[0] if stale else ''}: a file, a caption or a setting has changed, or it was not finished. Run "
-            "`cosmos prepare` with the same options.",
-        )
+            else:
+                (failed if any(f"{name}{FAILED}" in present for name in missing) else stale).append(entry.path)
+        if stale:
+            raise self._stale(f"{len(stale)} of {len(entries)} files, such as {printable(stale[0])}")
+        if failed:
+            log.warning(f"skipping {len(failed)} file(s) that `cosmos prepare` could not read: {printable(failed[0])}")
         return usable

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_cosmos import storage
 from lightning_cosmos.console import log
 from lightning_cosmos.contracts import derive_seed
-from lightning_cosmos.data.cache import FAILED, MANIFEST, LatentCache
+from lightning_cosmos.data.cache import FAILED, LatentCache
 from lightning_cosmos.data.files import UnavailableFile
 from lightning_cosmos.data.index import Entry
 from lightning_cosmos.data.samples import FileSamples
@@ -47,8 +47,6 @@ def fill_cache(
     workers: int = 0,
 ) -> None:
     """`encoders` has a `tokenizer` and a `text_encoder`; `share` is this process's number and the number of them."""
-    if storage.exists(f"{cache.folder}/{MANIFEST}"):
-        cache.read_manifest()  # refuses a newer format
     bare = next((entry.path for entry in entries if entry.embedding is None), None)
     require(bare is None or encoders.text_encoder, f"{bare} has no text embedding. Add it, or set a text encoder.")
     cache.write_manifest(entries)

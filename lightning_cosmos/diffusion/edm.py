@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lightning_cosmos.diffusion.objective import Net, Objective, per_frame, to_uniform
+from lightning_cosmos.diffusion.objective import Net, Objective, check_choices, per_frame, to_uniform
 from lightning_cosmos.diffusion.solvers import Level, Solver, solve
 from lightning_cosmos.errors import require
 
@@ -45,9 +45,7 @@ class EDM(Objective):
     solver: Solver = "ab2"
 
     def __post_init__(self) -> None:
-        require(
-            self.scaling in ("edm", "rectified_flow"), f"EDM: scaling is {self.scaling}; use edm or rectified_flow."
-        )
+        check_choices(self)
         require(self.scaling == "edm" or self.sigma_data == 1, "EDM: rectified_flow scaling needs sigma_data: 1.")
         require(0 < self.sigma_min < self.sigma_max, "EDM: choose 0 < sigma_min < sigma_max.")
         require(min(self.sigma_data, self.sigma_conditional) > 0, "EDM: sigma_data and sigma_conditional must be > 0.")

@@ -1,8 +1,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Literal, get_args, get_origin, get_type_hints
 
 import torch
 from torch import Tensor
+
+from lightning_cosmos.errors import require
 
 Net = Callable[[Tensor, Tensor], Tensor]  # (x_BCTHW, timestep_BT) -> prediction, with the conditions bound
 
@@ -26,6 +29,14 @@ class Objective(ABC):
     @abstractmethod
     def sample(self, net: Net, noise: Tensor, latents: Tensor, given_BT: Tensor, steps: int) -> Tensor:
         """Turn standard normal noise into latents, keeping the given frames of `latents`."""
+
+
+def check_choices(settings: object) -> None:
+    """A config's parser checks `Literal` fields, but a call from Python does not."""
+    for name, hint in get_type_hints(type(settings)).items():
+        if get_origin(hint) is Literal:
+            value, choices = getattr(settings, name), get_args(hint)
+            require(value in choices, f"{type(settings).__name__}: {name} is {value}; use {', '.join(choices)}.")
 
 
 def per_frame(values_BT: Tensor) -> Tensor:

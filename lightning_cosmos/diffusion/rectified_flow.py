@@ -4,7 +4,7 @@ from typing import Literal, TypeVar
 import torch
 from torch import Tensor
 
-from lightning_cosmos.diffusion.objective import Net, Objective, per_frame, to_uniform
+from lightning_cosmos.diffusion.objective import Net, Objective, check_choices, per_frame, to_uniform
 from lightning_cosmos.diffusion.solvers import Level, Solver, solve
 from lightning_cosmos.errors import require
 
@@ -29,6 +29,7 @@ class RectifiedFlow(Objective):
     solver: Solver = "unipc"
 
     def __post_init__(self) -> None:
+        check_choices(self)
         require(self.shift > 0, f"RectifiedFlow: shift is {self.shift}; use a positive number.")
 
     def _shifted(self, s: _Number) -> _Number:

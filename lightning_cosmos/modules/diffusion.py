@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_cosmos import contracts, internals, storage
+from lightning_cosmos import contracts, internals
 from lightning_cosmos.contracts import Batch, derive_seed
 from lightning_cosmos.diffusion import Conditioning, Objective, RectifiedFlow
 from lightning_cosmos.diffusion import conditioning as conditioning_draws
@@ -14,12 +14,15 @@ from lightning_cosmos.diffusion.objective import DRAWS, Net, guided
 from lightning_cosmos.errors import InputError, require
 from lightning_cosmos.modules.base import CosmosModule
 from lightning_cosmos.modules.sizes import check_size
-from lightning_cosmos.networks import CosmosDiT, LoRA, PixelTokenizer, TextEncoder, Tokenizer, sources
+from lightning_cosmos.networks import CosmosDiT, LoRA, PixelTokenizer, TextEncoder, Tokenizer
 from lightning_cosmos.networks.encoder import PretrainedEncoder
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.networks.pretrained import open_pretrained
+from lightning_cosmos.networks.sources import portable
+from lightning_cosmos.redaction import redact
 
 BASE_KEY = "cosmos_lora_base"
+SOURCE_KEY = "cosmos_pretrained"
 
 
 class DiffusionModule(CosmosModule):
@@ -81,7 +84,7 @@ class DiffusionModule(CosmosModule):
     def load_start_weights(self) -> None:
         if self.pretrained and isinstance(self.net, CosmosDiT) and (self.lora or not self._resumes()):
             base = open_pretrained(self.pretrained, self.pretrained_ema, self.net.config)
-            self.net.check_weights(base.weights, self.pretrained)
+            self.net.check_weights(base.weights, self.pretrained, base.name_in_file)
             self.net.load_weights(base.weights)
             self._base = base.fingerprint() if self.lora else None
         super().load_start_weights()
@@ -104,9 +107,6 @@ class DiffusionModule(CosmosModule):
         )
 
     def init_args(self) -> dict[str, Any]:
-        def portable(source: str | None) -> str | None:
-            return source if source is None or sources.is_hub_id(source) else storage.normalize(source)
-
         parts = {name: getattr(self, name) for name in ("net", "objective", "conditioning", "lora", "pretrained_ema")}
         for name in ("tokenizer", "text_encoder"):
             encoder = parts[name] = getattr(self, name)
@@ -116,10 +116,10 @@ class DiffusionModule(CosmosModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
+        source = checkpoint[SOURCE_KEY] = redact(portable(self.pretrained))
         if self._base:
             for name in self._frozen_names():
                 del checkpoint["state_dict"][name]
-            source = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY].get("pretrained", self.pretrained)
             checkpoint[BASE_KEY] = {"source": source, "fingerprint": self._base}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -158,15 +158,18 @@ class DiffusionModule(CosmosModule):
         self.check_size(*clips.shape[2:])
         return self.tokenizer.encode(clips)
 
-    def _encode_text(self, captions: Sequence[str]) -> Tensor:
+    def embed(self, captions: str | Sequence[str] | Tensor) -> Tensor:
+        """(B, tokens, width) on the module's device. Embeddings pass through."""
+        if isinstance(captions, Tensor):
+            return captions.to(self.device)
         if self.text_encoder is None:
             raise InputError("There is no text encoder and no text embedding. Set `text_encoder`, or give embeddings.")
-        return self.text_encoder.encode(captions, self.device)
+        return self.text_encoder.encode([captions] if isinstance(captions, str) else captions, self.device)
 
     def _text(self, batch: Batch) -> Tensor:
         if contracts.TEXT_EMBEDDINGS in batch:
             return batch[contracts.TEXT_EMBEDDINGS]
-        return self._encode_text(batch.get(contracts.CAPTION) or [""] * len(self._clips(batch)))
+        return self.embed(batch.get(contracts.CAPTION) or [""] * len(self._clips(batch)))
 
     def _bind(self, text: Tensor, given_BT: Tensor, padding_mask: Tensor | None = None) -> Net:
         return lambda x, t: self.net(x, t, text, condition_mask=given_BT, padding_mask=padding_mask).to(x.dtype)
@@ -235,7 +238,7 @@ class DiffusionModule(CosmosModule):
         height: int,
         width: int,
         given: Tensor | None = None,
-        negative_prompt: str | None = None,
+        negative_prompt: str | Tensor | None = None,
         steps: int = 35,
         guidance: float = 0.0,
         seed: int = 0,
@@ -256,22 +259,21 @@ class DiffusionModule(CosmosModule):
         if self._placed_by is None:
             self.configure_model()
         self.check_size(num_frames, height, width)
-        prompts = [prompts] if isinstance(prompts, str) else prompts
-        text = prompts.to(self.device) if isinstance(prompts, Tensor) else self._encode_text(prompts)
+        text = self.embed(prompts)
         if given is not None:
             require(
-                given.ndim == 5 and given.shape[2] < num_frames and given.shape[3:] == (height, width),
-                f"The given frames are {tuple(given.shape)}; use (B, 3, fewer than {num_frames}, {height}, {width}).",
+                given.dtype == torch.uint8 and given.shape[3:] == (height, width) and given.shape[2] < num_frames,
+                f"`given` is {given.dtype} {tuple(given.shape)}; use uint8 (B, 3, < {num_frames}, {height}, {width}).",
             )
             given = self._encode(given.to(self.device))
-        negative = None if negative_prompt is None else self._encode_text([negative_prompt] * len(text))
+        negative = None if negative_prompt is None else self.embed(negative_prompt).expand(len(text), -1, -1)
         size = self.tokenizer.latent_size(num_frames, height, width)
         return self._draw(text, size, given, steps=steps, guidance=guidance, seed=seed, negative=negative)
 
     @torch.no_grad()
     def generate_like(self, batch: Batch, *, prompts: Sequence[str] | None, count: int, **options: Any) -> Tensor:
         """Draw clips of a batch's size, for `prompts` or its first captions, from its first frames if need be."""
-        text = self._encode_text(prompts) if prompts else self._text(batch)[:count]
+        text = self.embed(prompts) if prompts else self._text(batch)[:count]
         size, given = self._latent_size(batch), None
         if self.conditioning.needs_frames and size[0] > 1:
             given = self._encode(self._clips(batch)[: len(text), :, :1])

@@ -1,5 +1,6 @@
 """A trained `DiffusionModule` from any checkpoint: whole or sharded, local or remote."""
 
+import os
 from typing import Any
 
 from lightning.pytorch.cli import instantiate_module
@@ -9,7 +10,7 @@ from lightning_cosmos.checkpoints.format import EMA_KEY
 from lightning_cosmos.checkpoints.io import open_weights
 from lightning_cosmos.console import log
 from lightning_cosmos.errors import require
-from lightning_cosmos.modules.diffusion import BASE_KEY, DiffusionModule
+from lightning_cosmos.modules.diffusion import BASE_KEY, SOURCE_KEY, DiffusionModule
 
 
 def load_module(source: storage.Location, *, ema: bool = True, pretrained: str | None = None) -> DiffusionModule:
@@ -23,6 +24,11 @@ def load_module(source: storage.Location, *, ema: bool = True, pretrained: str |
     return module_from(open_weights(source), ema=ema, pretrained=pretrained)
 
 
+def _has_moved(encoder_source: str, base_source: str | None) -> bool:
+    """An encoder goes where the base goes if it came from there, or if its own folder is gone."""
+    return encoder_source == base_source or (os.path.isabs(encoder_source) and not os.path.exists(encoder_source))
+
+
 def module_from(checkpoint: dict[str, Any], *, ema: bool, pretrained: str | None) -> DiffusionModule:
     arguments = {k: v for k, v in checkpoint.get("hyper_parameters", {}).items() if not k.startswith("_")}
     require(arguments.get("net"), "This checkpoint does not describe a DiffusionModule's network; load it in Python.")
@@ -30,9 +36,11 @@ def module_from(checkpoint: dict[str, Any], *, ema: bool, pretrained: str | None
         arguments["net"]["init_args"]["meta_init"] = True
     if pretrained and BASE_KEY in checkpoint:
         arguments["pretrained"] = pretrained
+    elif os.path.isabs(base := arguments.get("pretrained") or ""):
+        require(os.path.exists(base), f"The base of these adapters, {base}, is gone. Give its place: --pretrained PATH")
     for name in ("tokenizer", "text_encoder") if pretrained else ():
         settings = (arguments.get(name) or {}).get("init_args", {})
-        if settings.get("source") and not storage.exists(settings["source"]):
+        if settings.get("source") and _has_moved(settings["source"], checkpoint.get(SOURCE_KEY)):
             settings["source"] = pretrained
     kind = checkpoint.get("cosmos_module_class", "lightning_cosmos.modules.DiffusionModule")
     training_only = {"optimizer": None, "scheduler": None, "compile": False, "activation_checkpointing": False}

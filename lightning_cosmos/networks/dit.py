@@ -1,5 +1,5 @@
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -91,7 +91,7 @@ class CosmosDiT(nn.Module):
         """
         pretrained = open_pretrained(source, ema, given=architecture)
         net = cls(**pretrained.architecture, meta_init=True)
-        net.check_weights(pretrained.weights, str(source))
+        net.check_weights(pretrained.weights, str(source), pretrained.name_in_file)
         net.to_empty(device="cpu").load_weights(pretrained.weights)
         return net
 
@@ -108,13 +108,13 @@ class CosmosDiT(nn.Module):
                 whole = torch.randn(parameter.shape, generator=generator, device=part.device, dtype=torch.float32)
                 part.copy_(sharding.local_part(whole, parameter).clamp_(-3, 3).mul_(parameter.shape[1] ** -0.5))
 
-    def check_weights(self, weights: Mapping[str, Tensor], source: str) -> None:
+    def check_weights(self, weights: Mapping[str, Tensor], source: str, spell: Callable = str) -> None:
         """Refuse weights that would load only in part."""
         shapes = {name: parameter.shape for name, parameter in self.named_parameters() if not is_adapter(name)}
-        faults = [f"{name} is missing" for name in shapes if name not in weights]
-        faults += [f"{name} has no place in the network" for name in weights if name not in shapes]
+        faults = [f"{spell(name)} is missing" for name in shapes if name not in weights]
+        faults += [f"{spell(name)} has no place in the network" for name in weights if name not in shapes]
         faults += [
-            f"{name} is {tuple(weights[name].shape)} instead of {tuple(shape)}"
+            f"{spell(name)} is {tuple(weights[name].shape)} instead of {tuple(shape)}"
             for name, shape in shapes.items()
             if name in weights and weights[name].shape != shape
         ]

@@ -1,11 +1,13 @@
 import dataclasses
 import json
-import os
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
 from lightning_cosmos.errors import InputError, brief, require
+from lightning_cosmos.networks import sources
 from lightning_cosmos.redaction import redact
 
 
@@ -38,11 +40,20 @@ class PretrainedEncoder(Encoder):
         return {**vars(self), "_model": None}
 
     def fingerprint(self) -> str:
-        source = self.source and os.path.normpath(self.source)
-        return Encoder.fingerprint(dataclasses.replace(self, source=source))
+        return Encoder.fingerprint(dataclasses.replace(self, source=sources.portable(self.source)))
 
     def unload(self) -> None:
         self._model = None
+
+    def _config(self, root: Path, part: str) -> tuple[Path, dict[str, Any]]:
+        """The folder of this part of a pipeline, or `root` if that is the part itself, and its settings."""
+        folder = sources.component(root, part)
+        file = folder / "config.json"
+        config = json.loads(file.read_bytes()) if file.is_file() else None
+        if not config or config.get("_class_name") == "CosmosTransformer3DModel":
+            option = "tokenizer" if part == "vae" else part
+            raise InputError(f"{self.source} holds no {part}. Give a folder or hub id in --model.{option}.source.")
+        return folder, config
 
     def _load(self, source: str) -> tuple[Any, dict[str, Any]]:
         """The model, and its library's report on the loading."""
@@ -57,7 +68,7 @@ class PretrainedEncoder(Encoder):
                     model, report = self._load(str(self.source))
             except InputError:
                 raise
-            except (OSError, ValueError, RuntimeError) as error:
+            except (OSError, ValueError, RuntimeError, SafetensorError) as error:
                 raise InputError(f"{name} cannot load {self.source} ({brief(error)}). Check its source.") from error
             if missing := sorted(report["missing_keys"]):  # the libraries would only warn, and use random values
                 raise InputError(f"{self.source} lacks {missing[0]}, which {name} needs. Check its source.")

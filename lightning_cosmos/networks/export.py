@@ -21,7 +21,10 @@ MAX_SHARD_BYTES = 10 * 10**9
 
 
 def _write_safetensors(weights: Mapping[str, Tensor], location: str, **metadata: str) -> None:
-    with tempfile.TemporaryDirectory() as folder:
+    # Not in /tmp, which is often too small for a shard.
+    scratch = Path(storage.parent(location)) if storage.is_local(location) else storage.cache_dir("exports")
+    scratch.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
         file = Path(folder, "weights")
         notes = {"format": "pt", EXPORT_VERSION_KEY: str(EXPORT_VERSION), **metadata}
         save_file({name: tensor.contiguous() for name, tensor in weights.items()}, file, notes)
@@ -40,7 +43,9 @@ def write_diffusers(weights: Mapping[str, Tensor], architecture: Mapping[str, An
     for file, shard in files.items():
         _write_safetensors(shard, storage.join(folder, file))
     index = storage.join(folder, f"{DIFFUSERS_WEIGHTS}.index.json")
-    storage.remove(index)  # an earlier export's would take precedence
+    for name in storage.list_names(folder):  # an earlier export's, whose index would take precedence
+        if name.startswith(stem) and name not in files:
+            storage.remove(storage.join(folder, name))
     if len(shards) > 1:
         places = {name: file for file, shard in files.items() for name in shard}
         size = sum(tensor.nbytes for tensor in weights.values())
@@ -60,7 +65,7 @@ def write_lora(weights: Mapping[str, Tensor], lora: LoRA, file: str, base: str) 
 
 
 def write_native(weights: Mapping[str, Tensor], architecture: Mapping[str, Any], file: str) -> None:
-    state: Any = OrderedDict((f"net.{name}", tensor) for name, tensor in layouts.to_native(weights).items())
+    state: Any = OrderedDict((f"net.{layouts.native_name(name)}", tensor) for name, tensor in weights.items())
     # As a state dict's metadata, because NVIDIA's loader expects every key to be a tensor.
     state._metadata = {"lightning_cosmos": {"format_version": EXPORT_VERSION, "architecture": dict(architecture)}}
     with storage.open_atomic(file) as stream:

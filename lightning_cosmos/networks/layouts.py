@@ -53,8 +53,8 @@ def _rename(name: str, blocks: tuple[str, str], layers: Mapping[str, str]) -> st
     return f"{'' if block is None else f'{blocks[1]}.{block}.'}{layers.get(layer, layer)}.{tensor}"
 
 
-def to_native(weights: Mapping[str, Any]) -> dict[str, Any]:
-    return {_rename(name, ("transformer_blocks", "blocks"), _TO_NATIVE): value for name, value in weights.items()}
+def native_name(name: str) -> str:
+    return _rename(name, ("transformer_blocks", "blocks"), _TO_NATIVE)
 
 
 def from_native(weights: Mapping[str, Any]) -> dict[str, Any]:
@@ -90,12 +90,13 @@ def from_diffusers_config(config: Mapping[str, Any], source: str) -> dict[str, A
     return architecture
 
 
-def architecture_from_shapes(weights: Mapping[str, Any], source: str, patch_area: int) -> dict[str, Any]:
-    """All that the tensors reveal. They do not reveal `patch_size` and `rope_scale`."""
+def architecture_from_shapes(weights: Mapping[str, Any], patch_area: int) -> dict[str, Any]:
+    """All that the tensors reveal. They do not reveal `patch_size` and `rope_scale`. KeyError names a bad one."""
 
     def shape(layer: str) -> tuple[int, ...]:
         name = f"{layer}.weight"
-        require(name in weights, f"The weights in {source} do not fit: {name} is missing. Give a Predict2 model.")
+        if getattr(weights.get(name), "ndim", None) != (1 if layer.endswith("norm_q") else 2):
+            raise KeyError(name)
         return tuple(weights[name].shape)
 
     block = "transformer_blocks.0"

@@ -6,7 +6,7 @@ import json
 import math
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +29,7 @@ _RELEASED_ROPE_SCALES = {(2048, 17): (1.0, 3.0, 3.0), (5120, 17): (20 / 24, 2.0,
 class Pretrained(NamedTuple):
     architecture: dict[str, Any]
     weights: dict[str, Tensor]
+    name_in_file: Callable[[str], str] = str
 
     def fingerprint(self) -> str:
         """Of a few values of every tensor, in any format or precision that holds them."""
@@ -40,20 +41,19 @@ class Pretrained(NamedTuple):
 
 def open_pretrained(source: str, ema: bool | None = None, given: Mapping[str, Any] | None = None) -> Pretrained:
     """`given` holds the settings that the user has chosen; they must not contradict the source's."""
-    given = dict(given or {})
+    given = {name: tuple(value) if isinstance(value, list) else value for name, value in (given or {}).items()}
     path = sources.component(sources.locate(source, "transformer"), "transformer")
     try:
-        if path.is_dir():
-            architecture, weights = _read_diffusers(path, source)
-            for name, value in architecture.items():
-                stated = tuple(value) if isinstance(value, list) else value
-                chosen = given.get(name, stated)
-                same = chosen == stated or (name == "rope_scale" and all(map(math.isclose, chosen, stated)))
-                require(same, f"{name} is {chosen} here and {stated} in {source}. Leave `net` out to use the source's.")
-        else:
-            architecture, weights = _read_single_file(path, source, ema, given)
+        if not path.is_dir():
+            return _read_single_file(path, source, ema, given)
+        architecture, weights = _read_diffusers(path, source)
     except (SafetensorError, json.JSONDecodeError, RuntimeError, EOFError, FileNotFoundError) as error:
         raise InputError(f"Cannot read the weights in {source} ({brief(error)}). Download them again.") from error
+    for name, value in architecture.items():
+        stated = tuple(value) if isinstance(value, list) else value
+        chosen = given.get(name, stated)
+        same = chosen == stated or (name == "rope_scale" and all(map(math.isclose, chosen, stated)))
+        require(same, f"{name} is {chosen} here and {stated} in {source}. Leave `net` out to use the source's.")
     return Pretrained({**architecture, **given}, weights)
 
 
@@ -83,9 +83,7 @@ def _read_diffusers(folder: Path, source: str) -> tuple[dict[str, Any], dict[str
     return architecture, {name: t for file in sorted(files) for name, t in _read_safetensors(folder / file).items()}
 
 
-def _read_single_file(
-    file: Path, source: str, ema: bool | None, given: Mapping[str, Any]
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _read_single_file(file: Path, source: str, ema: bool | None, given: Mapping[str, Any]) -> Pretrained:
     state = _read_safetensors(file) if file.suffix == ".safetensors" else _read_torch(file, source)
     require(isinstance(state, dict), f"{source} holds no state dict. Give NVIDIA's .pt file or a diffusers folder.")
     require("state_dict" not in state, f"{source} is a training checkpoint. Use --model.init_from or `cosmos export`.")
@@ -96,8 +94,17 @@ def _read_single_file(
     prefix = next(iter(present), "") if ema is None else "net_ema." if ema else "net."
     require(ema is None or prefix in present, f"{source} has no `{prefix}` weights. Leave the choice of EMA unset.")
     weights = layouts.from_native({k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)})
+    native = not any(name.startswith(f"{prefix}transformer_blocks.") for name in state)
+
+    def name_in_file(name: str) -> str:
+        return prefix + (layouts.native_name(name) if native else name)
+
     known = {**notes.get("architecture", {}), **given}
-    found = layouts.architecture_from_shapes(weights, source, math.prod(known.get("patch_size", (1, 2, 2))))
+    try:
+        found = layouts.architecture_from_shapes(weights, math.prod(known.get("patch_size", (1, 2, 2))))
+    except KeyError as error:
+        problem = f"{name_in_file(error.args[0])} is missing, or has too few or too many dimensions"
+        raise InputError(f"The weights in {source} do not fit: {problem}. Give a whole Predict2 model.") from error
     if "rope_scale" not in known:
         size = (found["num_attention_heads"] * found["attention_head_dim"], found["in_channels"])
         found["rope_scale"] = _RELEASED_ROPE_SCALES.get(size, (1.0, 3.0, 3.0))
@@ -105,7 +112,7 @@ def _read_single_file(
             log.warning(
                 f"{source} does not record rope_scale; assuming {found['rope_scale']}. Set it if that is wrong."
             )
-    return {**found, **known}, weights
+    return Pretrained({**found, **known}, weights, name_in_file)
 
 
 def _read_torch(file: Path, source: str) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 
 from lightning_cosmos import storage
-from lightning_cosmos.errors import InputError, brief
+from lightning_cosmos.errors import InputError, brief, require
 
 WEIGHT_FILES = (".pt", ".pth", ".safetensors")
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<path>[^@]+))?(?:@(?P<revision>.+))?")
@@ -28,13 +28,20 @@ def is_hub_id(source: str) -> bool:
     return not match["repo"].endswith(WEIGHT_FILES)
 
 
+def portable(source: str | None) -> str | None:
+    """The source spelt so that it means the same from any directory."""
+    return source if source is None or is_hub_id(source) else storage.normalize(source)
+
+
 def locate(source: str | os.PathLike[str], *parts: str) -> Path:
     """The local file or folder for a source. Of a diffusers pipeline, only the folders named in `parts` are fetched."""
     source = os.fspath(source)
     if not storage.is_local(source):
         return _download(source, parts)
     if is_hub_id(source):
-        return _from_hub(source, parts)
+        path = _from_hub(source, parts)
+        require(path.exists(), f"{source} is no local path, nor in that Hugging Face repository. Check the name.")
+        return path
     path = Path(storage.normalize(source))
     if not path.exists():
         raise InputError(f"{source} does not exist. Give a local path, a URL, or a Hugging Face id (owner/name).")

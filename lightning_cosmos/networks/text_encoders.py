@@ -74,10 +74,14 @@ class T5TextEncoder(PretrainedEncoder, TextEncoder):
     def _load(self, source: str) -> tuple[Any, dict[str, Any]]:
         transformers = sources.optional_import("transformers")
         root = sources.locate(source, "text_encoder", "tokenizer")
-        folder = sources.component(root, "text_encoder")
-        kind = transformers.AutoConfig.from_pretrained(folder, local_files_only=True).model_type
+        folder, config = self._config(root, "text_encoder")
+        kind = config.get("model_type")
         require(kind == "t5", f"{source} has a {kind} text encoder, not T5. Give precomputed embeddings instead.")
         vocabulary = sources.component(root, "tokenizer")
+        require(  # transformers would make up an empty one
+            any((vocabulary / name).exists() for name in ("tokenizer.json", "spiece.model")),
+            f"{source} has no tokenizer.json or spiece.model. Give the whole pipeline, or a whole T5 model.",
+        )
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(vocabulary, local_files_only=True)
         return transformers.T5EncoderModel.from_pretrained(
             folder, dtype=getattr(torch, self.dtype), local_files_only=True, output_loading_info=True

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from lightning_cosmos.errors import require
 from lightning_cosmos.networks import sources
 from lightning_cosmos.networks.encoder import Encoder, PretrainedEncoder
 
@@ -63,7 +64,11 @@ class WanTokenizer(PretrainedEncoder, Tokenizer):
     channels, temporal, spatial = 16, 4, 8
 
     def _load(self, source: str) -> tuple[Any, dict[str, Any]]:
-        folder = sources.component(sources.locate(source, "vae"), "vae")
+        folder, config = self._config(sources.locate(source, "vae"), "vae")
+        require(
+            config.get("_class_name") == "AutoencoderKLWan" and config.get("z_dim") == self.channels,
+            f"{source} holds another model than the Wan2.1 VAE. Give that in --model.tokenizer.source.",
+        )
         return sources.optional_import("diffusers").AutoencoderKLWan.from_pretrained(
             folder, torch_dtype=getattr(torch, self.dtype), local_files_only=True, output_loading_info=True
         )
