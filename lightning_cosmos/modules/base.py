@@ -125,6 +125,10 @@ class CosmosModule(LightningModule):
                 _reset(child.to_empty(device=device))
         self.load_start_weights()
 
+    def cpu(self) -> Any:
+        """Lightning calls this after an error, and failing on weights that are not made yet would hide that error."""
+        return self if any(parameter.is_meta for parameter in self.parameters()) else super().cpu()
+
     def load_start_weights(self) -> None:
         if self.init_from is None or self._resumes():
             return
