@@ -47,7 +47,7 @@ def open_pretrained(source: str, ema: bool | None = None, given: Mapping[str, An
         if not path.is_dir():
             return _read_single_file(path, source, ema, given)
         architecture, weights = _read_diffusers(path, source)
-    except (SafetensorError, json.JSONDecodeError, RuntimeError, EOFError, FileNotFoundError) as error:
+    except (SafetensorError, json.JSONDecodeError, RuntimeError, EOFError, OSError) as error:
         raise InputError(f"Cannot read the weights in {source} ({brief(error)}). Download them again.") from error
     for name, value in architecture.items():
         stated = tuple(value) if isinstance(value, list) else value
