@@ -7,10 +7,9 @@ import shutil
 import threading
 import uuid
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, Generic, TypeVar
 
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
@@ -75,7 +74,7 @@ def list_names(folder: Location) -> list[str]:
     fs, path = filesystem(folder)
     try:
         entries = [entry.rstrip("/") for entry in fs.ls(path, detail=False)]
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return []
     return sorted(entry.rpartition("/")[2] for entry in entries if entry != path)
 
@@ -182,23 +181,34 @@ def cache_dir(purpose: str, location: Location | None = None) -> Path:
     return root / f"{re.sub(r'[^A-Za-z0-9._-]', '_', name(location))[:60]}-{digest}"
 
 
-def in_background(function: Callable[[], T], thread_name: str) -> "Future[T]":
-    """Run in a daemon thread: unlike an executor's, one stuck on a frozen store cannot block the exit."""
-    future: Future[T] = Future()
+class Background(Generic[T]):
+    """A call in a daemon thread: unlike an executor's, one that is stuck on a frozen store cannot block the exit."""
 
-    def run() -> None:
+    def __init__(self, function: Callable[[], T], thread_name: str) -> None:
+        self.error: BaseException | None = None
+        self._thread = threading.Thread(target=self._run, args=(function,), name=thread_name, daemon=True)
+        self._thread.start()
+
+    def _run(self, function: Callable[[], T]) -> None:
         try:
-            future.set_result(function())
+            self._result = function()
         except BaseException as error:
-            future.set_exception(error)
+            self.error = error
 
-    threading.Thread(target=run, name=thread_name, daemon=True).start()
-    return future
+    def done(self, wait_seconds: float) -> bool:
+        # Joined, not signalled: a thread that is still freeing tensors when Python exits aborts the process.
+        self._thread.join(wait_seconds)
+        return not self._thread.is_alive()
+
+    def result(self) -> T:
+        if self.error is not None:
+            raise self.error
+        return self._result
 
 
 def within(seconds: float, function: Callable[[], T]) -> T:
     """Call `function`, and raise TimeoutError rather than wait longer than `seconds` for it."""
-    future = in_background(function, "cosmos-storage")
-    if not wait([future], seconds).done:
+    call = Background(function, "cosmos-storage")
+    if not call.done(seconds):
         raise TimeoutError(f"no answer within {seconds:g} s")
-    return future.result()
+    return call.result()

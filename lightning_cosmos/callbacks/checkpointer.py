@@ -106,15 +106,9 @@ class Checkpointer(EveryN, Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         assert self._saver is not None
-        self._saver.damaged = self._io.damaged
         self._saved, self._owed, self._prepared = trainer.global_step, False, False
         ranks = Ranks(alone=trainer.world_size == 1)
-        for entry in ranks.first(lambda: find.list_checkpoints(self.folders(trainer)[0])):
-            if entry.iteration > trainer.global_step and entry.path not in self._io.damaged:
-                raise RunError(
-                    f"{entry.path} is ahead of this run, which starts at iteration {trainer.global_step}. Resume with "
-                    "ckpt_path=find_checkpoint(folder), or use another folder."
-                )
+        self._saver.damaged = find.damaged_after(self.folders(trainer)[0], trainer.global_step, ranks)
         if self._stop and (number := self._stop.agreed()):  # nothing is new, so nothing needs saving
             self._stop.exit(number)
 

@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from lightning_cosmos.errors import require
 from lightning_cosmos.kernels.gradients import GradientGroup, group_gradients
 
 _NORMS = ("image", "video", "other")
+_LOT = 192  # tensors; the GPU reads one lot while the host collects the next
 
 
 class GradClip(WindowedCallback):
@@ -82,7 +84,7 @@ class GradClip(WindowedCallback):
         """Returns the norm before clipping, and 1 or 0 for whether any entry was not finite."""
         groups: list[GradientGroup] = []
         total = None
-        for holders, tensors in _local_gradients(optimizer, self._flat_shards).items():
+        for holders, tensors in _local_gradients(optimizer, self._flat_shards):
             for group in group_gradients(tensors):
                 groups.append(group)
                 part = group.measure()
@@ -115,9 +117,9 @@ def _has_gradients(optimizer: Optimizer) -> bool:
     return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
 
 
-def _local_gradients(optimizer: Optimizer, flat_shards: int) -> dict[int, list[Tensor]]:
-    """This rank's gradients as real, dense tensors, by the number of ranks that each is split over."""
-    tensors: dict[int, list[Tensor]] = {flat_shards: []}
+def _local_gradients(optimizer: Optimizer, flat_shards: int) -> Iterator[tuple[int, list[Tensor]]]:
+    """This rank's gradients as real, dense tensors, in lots, each with the number of ranks that they are split over."""
+    tensors: dict[int, list[Tensor]] = {}
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             gradient, holders = parameter.grad, flat_shards
@@ -132,4 +134,6 @@ def _local_gradients(optimizer: Optimizer, flat_shards: int) -> dict[int, list[T
                 gradient = torch.view_as_real(gradient)
             if gradient.numel():
                 tensors.setdefault(holders, []).append(gradient)
-    return tensors
+                if len(tensors[holders]) == _LOT:
+                    yield holders, tensors.pop(holders)
+    yield from tensors.items()

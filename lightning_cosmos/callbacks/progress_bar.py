@@ -18,8 +18,8 @@ class StepProgressBar(ProgressBar):
         self._enabled = True
         self._bar: Any = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_bar": None}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (), {"_enabled": self._enabled}  # all else belongs to the run in progress
 
     def enable(self) -> None:
         self._enabled = True

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from lightning_cosmos import storage
@@ -80,8 +81,7 @@ def verify(path: str, ranks: Ranks) -> None:
     ranks.each(verify_shards)
 
 
-def newest_good(folders: Sequence[str], ranks: Ranks) -> tuple[str | None, list[str]]:
-    """The newest checkpoint that verifies, and the damaged ones that are newer."""
+def newest_good(folders: Sequence[str], ranks: Ranks) -> str | None:
     damaged: list[str] = []
     for entry in ranks.first(lambda: list_checkpoints(*folders)):
         try:
@@ -95,13 +95,26 @@ def newest_good(folders: Sequence[str], ranks: Ranks) -> tuple[str | None, list[
         except Exception as error:  # unreadable is not damaged: falling back would throw away good work
             raise RunError(f"Cannot read {entry.path} ({brief(error)}). Check the store and run again.") from error
         else:
-            return entry.path, damaged
+            return entry.path
     if damaged:
         raise RunError(
             f"All {len(damaged)} checkpoint(s) in {folders[0]} are damaged, and starting over would lose the run. "
             "Restore one from a backup, or use another run folder to start anew."
         )
-    return None, []
+    return None
+
+
+def damaged_after(folder: str, iteration: int, ranks: Ranks) -> list[str]:
+    """The checkpoints that a run starting at `iteration` has passed over. Raises if one of them is good."""
+    ahead = [entry.path for entry in ranks.first(lambda: list_checkpoints(folder)) if entry.iteration > iteration]
+    for path in ahead:
+        with suppress(DamagedCheckpoint):
+            verify(path, ranks)
+            raise RunError(
+                f"{path} is ahead of this run, which starts at iteration {iteration}. Resume with "
+                "ckpt_path=find_checkpoint(folder), or use another folder."
+            )
+    return ahead
 
 
 def find_checkpoint(folder: storage.Location, *, fallback_dir: storage.Location | None = None) -> str | None:
@@ -115,7 +128,7 @@ def find_checkpoint(folder: storage.Location, *, fallback_dir: storage.Location 
     """
     folders = [storage.join(folder, FOLDER), storage.normalize(folder)]
     fallbacks = [storage.normalize(fallback_dir)] if fallback_dir else [default_fallback(f) for f in folders]
-    return newest_good([*folders, *fallbacks], Ranks(alone=True))[0]
+    return newest_good([*folders, *fallbacks], Ranks(alone=True))
 
 
 def prune(folder: str, newest: int, keep: int, damaged: Collection[str] = ()) -> None:

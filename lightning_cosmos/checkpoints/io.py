@@ -25,7 +25,6 @@ class VerifiedCheckpointIO(CheckpointIO):
         super().__init__()
         self.fallbacks: dict[str, str] = {}  # folder -> where its checkpoints go when it cannot be written
         self.loaded: str | None = None
-        self.damaged: list[str] = []
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         try:
@@ -41,7 +40,7 @@ class VerifiedCheckpointIO(CheckpointIO):
         path = storage.normalize(path)
         folders = [path, storage.join(path, find.FOLDER)]
         fallbacks = [self.fallbacks.get(folder) or find.default_fallback(folder) for folder in folders]
-        found, self.damaged = find.newest_good([*folders, *fallbacks], ranks)
+        found = find.newest_good([*folders, *fallbacks], ranks)
         if found is None:
             if not ranks.first(
                 lambda: find.is_sharded(path) or (storage.exists(path) and not storage.list_names(path))

@@ -1,7 +1,6 @@
 """Saves in the background, one at a time: write, verify, fall back if need be, and only then prune."""
 
 from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import Future, wait
 from typing import Any
 
 import torch
@@ -33,21 +32,21 @@ class BackgroundSaver:
         self._ranks = ranks
         self._while_waiting = while_waiting
         self._buffers = HostBuffers()
-        self._pending: Future[None] | None = None
+        self._pending: storage.Background[None] | None = None
 
     def prepare(self, sizes: Iterable[int], device: torch.device) -> None:
         self.wait()
-        self._pending = storage.in_background(lambda: self._buffers.reserve(sizes, device), "cosmos-checkpoint")
+        self._pending = storage.Background(lambda: self._buffers.reserve(sizes, device), "cosmos-checkpoint")
 
     def save(self, checkpoint: dict[str, Any], iteration: int, prune: bool = True) -> None:
         """Returns once the state is in host memory. Every rank must call it."""
         self.wait()
         share = self._buffers.stage(split(checkpoint, self._ranks.rank))
-        self._pending = storage.in_background(lambda: self._store(share, iteration, prune), "cosmos-checkpoint")
+        self._pending = storage.Background(lambda: self._store(share, iteration, prune), "cosmos-checkpoint")
 
     def wait(self) -> None:
         if (pending := self._pending) is not None:
-            while not wait([pending], 0.2).done:
+            while not pending.done(0.2):
                 self._while_waiting()
             self._pending = None
             pending.result()

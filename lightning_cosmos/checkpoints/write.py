@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError, wait
+from concurrent.futures import CancelledError
 from typing import TypeVar
 
 from lightning_cosmos import storage
@@ -21,7 +21,7 @@ class _Attempt:
     def __init__(self, job: Callable[[Progress], T]) -> None:
         self.moved_at = time.monotonic()
         self.cancelled = False
-        self.future = storage.in_background(lambda: job(self._progress), "cosmos-checkpoint-io")
+        self.call = storage.Background(lambda: job(self._progress), "cosmos-checkpoint-io")
 
     def _progress(self) -> None:
         if self.cancelled:  # its buffers may hold a later checkpoint by now
@@ -35,12 +35,12 @@ def persist(job: Callable[[Progress], T], timeout: float) -> T:
     delay = 0.25
     while True:
         attempt = _Attempt(job)
-        while not wait([attempt.future], 0.1).done:
+        while not attempt.call.done(0.1):
             if time.monotonic() - attempt.moved_at > timeout:
                 attempt.cancelled = True
                 raise RunError(f"no progress for {timeout:g} s")
-        if (error := attempt.future.exception()) is None:
-            return attempt.future.result()
+        if (error := attempt.call.error) is None:
+            return attempt.call.result()
         failing_since = failing_since or attempt.moved_at
         if not isinstance(error, Exception) or time.monotonic() + delay - failing_since > timeout:
             raise RunError(brief(error)) from error
