@@ -1,0 +1,56 @@
+"""`cosmos fit` and diffusers side by side on one GPU.
+
+python -m benchmarks.training_step [CASE ...]
+"""
+
+import argparse
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+
+from benchmarks.workloads import LONG_CLIP, LONG_CLIP_FULL, REFERENCE, Result, time_fit
+
+
+def _peer_process(*args: Any, **kwargs: Any) -> Result:
+    from benchmarks.peer import time_peer
+
+    return time_peer(*args, **kwargs)
+
+
+def peer(*args: Any, **kwargs: Any) -> Result:
+    """In a process of its own, which gives its memory back."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_peer_process, *args, **kwargs).result()
+
+
+# Each case, and the peer that it is compared with.
+CASES: dict[str, tuple[Callable[[], Result], str | None]] = {
+    "eager-diffusers": (lambda: peer(REFERENCE, 3, 10, compile=False, checkpointing=False, lora=False, steps=2), None),
+    "diffusers": (lambda: peer(REFERENCE, 5, 6, compile=True, checkpointing=False, lora=False), None),
+    "reference": (lambda: time_fit(REFERENCE, {}), "diffusers"),
+    "long-diffusers": (lambda: peer(LONG_CLIP, 1, 1, compile=True, checkpointing=True, lora=True), None),
+    "long": (lambda: time_fit(LONG_CLIP, {}, window=2, windows=2), "long-diffusers"),
+    "long-full": (lambda: time_fit(LONG_CLIP_FULL, {}, window=2, windows=2), None),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"by default all of: {', '.join(CASES)}")
+    results = {name: CASES[name][0]() for name in parser.parse_args().cases or CASES}
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    print("| Case | samples/s | x peer | peak GiB | MFU | data wait | first step, s |\n|-|-|-|-|-|-|-|")
+    for name, result in results.items():
+        rival = results.get(CASES[name][1] or "")
+        ratio = f"{result.samples_per_sec / rival.samples_per_sec:.2f}" if rival else ""
+        figures = (
+            f"{result.peak_gib:.1f} | {result.mfu:.1%} | {result.data_share:.2%} | {result.first_step_seconds:.0f}"
+        )
+        print(f"| {name} | {result.samples_per_sec:.4g} | {ratio} | {figures} |".replace("nan%", "").replace("nan", ""))
+
+
+if __name__ == "__main__":
+    main()

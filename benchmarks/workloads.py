@@ -1,0 +1,89 @@
+"""The workloads, and timing the real `cosmos fit` on them."""
+
+import json
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_cosmos import build
+from lightning_cosmos.data.index import Entry
+from lightning_cosmos.loggers import load_metrics
+
+
+class Workload(NamedTuple):
+    config: str
+    latents: tuple[int, int, int, int]
+    options: dict[str, Any]
+
+
+RANDOM_BASE = {"class_path": "lightning_cosmos.networks.CosmosDiT", "init_args": {"meta_init": True}}
+REFERENCE = Workload("predict2_2b", (16, 9, 28, 28), {})
+LONG_CLIP = Workload("predict2_2b_lora", (16, 24, 54, 96), {"model.pretrained": None, "model.net": RANDOM_BASE})
+LONG_CLIP_FULL = LONG_CLIP._replace(config="predict2_2b_full")
+TEXT = (512, 1024)  # no padding
+
+
+class Result(NamedTuple):
+    samples_per_sec: float
+    peak_gib: float
+    first_step_seconds: float = float("nan")
+    mfu: float = float("nan")
+    data_share: float = float("nan")
+
+
+def write_random_cache(workload: Workload, folder: str, clips: int = 32) -> None:
+    """A real cache of random values."""
+    _, model, data = build(workload.config, {**workload.options, "data.cache": folder, "trainer.accelerator": "cpu"})
+    cache = data.latent_cache(model)
+    entries = [Entry(f"{n}.mp4", "video", *data.clip_size, 16.0, f"clip {n}", None, f"{n:x}", "") for n in range(clips)]
+    for entry in entries:
+        cache.write(cache.latent_name(entry, 0), torch.randn(workload.latents))
+        cache.write(cache.text_name(entry), torch.randn(TEXT, dtype=torch.bfloat16))
+    cache.write_manifest(entries)
+
+
+def time_fit(workload: Workload, options: Mapping[str, Any], window: int = 3, windows: int = 4) -> Result:
+    """Medians over logging windows, after two steps of warm-up. The run is then killed, to spare its checkpoint."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_random_cache(workload, f"{folder}/cache")
+        settings = {**workload.options, "data.cache": f"{folder}/cache", "trainer.default_root_dir": f"{folder}/run"}
+        settings |= {"trainer.log_every_n_steps": window, "iter_speed.hit_thres": 2, **options}
+        command = [sys.executable, "-m", "lightning_cosmos", "fit", f"--config={workload.config}"]
+        command += [f"--{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in settings.items()]
+        began, first_step, rows = time.monotonic(), float("nan"), []
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
+            assert process.stdout is not None
+            try:
+                for line in process.stdout:
+                    print(line, end="", file=sys.stderr)
+                    if line.startswith("Iteration 1: hit"):
+                        first_step = time.monotonic() - began
+                    if "per iteration" in line and int(line.split()[1].rstrip(":")) >= window * (windows + 1):
+                        time.sleep(0.3)  # for the rest of the row
+                        rows = [row for row in load_metrics(f"{folder}/run") if "timer/forward" in row][-windows:]
+                        break
+            finally:
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+    if not rows:
+        raise RuntimeError(f"{' '.join(command)} ended early")
+
+    def median(key: str) -> float:
+        return statistics.median(row.get(key, float("nan")) for row in rows)
+
+    return Result(
+        median("throughput/samples_per_sec"),
+        max(row.get("memory/max_active_gib", 0) for row in rows),
+        first_step,
+        median("throughput/mfu"),
+        median("timer/dataloader_train") / median("timer/iter_speed"),
+    )

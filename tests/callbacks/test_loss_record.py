@@ -1,0 +1,126 @@
+import json
+import math
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+
+from lightning_cosmos import storage
+from lightning_cosmos.callbacks import LossRecord, Validation
+from lightning_cosmos.errors import InputError
+from tests.callbacks.test_grad_clip import TwoPlayers
+from tests.toy import Batches, Rows, Scripted, Toy, make_trainer, scripted, toy_loader
+
+
+def test_the_mean_is_over_all_samples_of_all_micro_batches():
+    batches = scripted(("images", 1, 1), ("images", 3, 5), ("video", 2, 10), ("other", 2, 2))
+    trainer = make_trainer(LossRecord(), accumulate_grad_batches=2, logger=[Rows(), Rows()])
+    trainer.fit(Scripted(), batches)
+    means = {"loss": 5, "image_loss": 4, "video_loss": 10}
+    expected = {f"train/{key}": value for key, value in means.items()}
+    expected |= {f"train/{key.replace('loss', 'edm_loss')}": value / 10 for key, value in means.items()}
+    expected |= {f"train/{kind}unstable_count": 0 for kind in ("", "img_", "video_")}
+    for logger in trainer.loggers:
+        assert logger.rows == {2: pytest.approx({**expected, "iteration": 2, "sample_counter": 8, "epoch": 0})}
+
+
+def test_an_absent_modality_is_left_out():
+    trainer = make_trainer(LossRecord())
+    trainer.fit(Scripted(), scripted(*[("video", 3, 1)] * 2, *[("images", 5, 2)] * 2))
+    assert trainer.logger.column("train/video_loss") == {2: 1}
+    assert trainer.logger.column("train/image_loss") == {4: 2}
+    assert trainer.logger.column("sample_counter") == {2: 6, 4: 16}
+
+
+def test_unstable_losses_are_counted_and_reported_once(capsys):
+    batches = scripted(("video", 1, 3), ("video", 1, math.nan), ("images", 1, math.inf), ("images", 1, math.inf))
+    trainer = make_trainer(LossRecord(2), LossRecord())
+    trainer.fit(Scripted(), batches)
+    rows = trainer.logger.rows
+    assert (rows[2]["train/loss"], rows[2]["train/video_unstable_count"], rows[2]["train/unstable_count"]) == (3, 1, 1)
+    assert "train/loss" not in rows[4] and rows[4]["train/img_unstable_count"] == 2
+    assert (rows[4]["train@2/loss"], rows[4]["train@2/unstable_count"]) == (3, 3)
+    assert capsys.readouterr().err.count("unstable video loss (nan) at iteration 2 on rank 0") == 1
+
+
+def test_modality_comes_from_the_function_then_the_module_then_the_keys():
+    class Knowing(Scripted):
+        def is_image_batch(self, batch):
+            return True
+
+    for record, model, key in [
+        (LossRecord(), Scripted(), "train/video_loss"),
+        (LossRecord(), Knowing(), "train/image_loss"),
+        (LossRecord(modality_fn=lambda batch: "video"), Knowing(), "train/video_loss"),
+    ]:
+        trainer = make_trainer(record, log_every_n_steps=1)
+        trainer.fit(model, scripted(("video", 1, 4)))
+        assert trainer.logger.column(key) == {1: 4}
+
+
+def test_manual_optimization():
+    trainer = make_trainer(LossRecord(batch_size_fn=lambda batch: 5))
+    trainer.fit(TwoPlayers(), Batches([0, 1]))
+    assert trainer.logger.column("train/loss") == {2: 7, 4: 7}
+    assert trainer.logger.column("sample_counter") == {2: 5, 4: 10}
+
+
+def test_micro_batches_can_be_logged_too():
+    trainer = make_trainer(LossRecord(acc_freq=2), accumulate_grad_batches=4)
+    trainer.fit(Scripted(), scripted(*(("video", 1, loss) for loss in range(8))))
+    assert trainer.logger.column("train/micro_loss_2") == {1: 0.5, 2: 4.5}
+    assert trainer.logger.column("train/micro_loss_4") == {1: 2.5, 2: 6.5}
+
+
+def test_validation_is_weighted_by_batch_size_and_can_be_monitored(tmp_path, capsys):
+    best = ModelCheckpoint(tmp_path, monitor="val/loss")
+    trainer = make_trainer(
+        LossRecord(), best, EarlyStopping("val/loss", patience=1), max_epochs=9, num_sanity_val_steps=1
+    )
+    trainer.fit(
+        Scripted(), scripted(("video", 1, 0)), scripted(("video", 3, 1), ("images", 1, 5), ("video", 1, math.nan))
+    )
+    assert trainer.logger.column("val/loss") == {1: 2, 2: 2}
+    assert trainer.logger.rows[1]["val/unstable_count"] == 1
+    assert best.best_model_score == 2
+    assert "Iteration 1: validation loss 2" in capsys.readouterr().out
+
+
+def test_validation_counts_optimizer_steps_and_can_be_capped():
+    class Logging(Toy):
+        def validation_step(self, batch, batch_idx):
+            self.log("theirs", float(batch_idx))
+            return torch.tensor(float(batch_idx))
+
+    options = {"max_steps": 5, "accumulate_grad_batches": 3, "limit_val_batches": 3}
+    model, trainer = Logging(), make_trainer(Validation(2, on_start=True), LossRecord(), **options)
+    trainer.fit(model, toy_loader(), toy_loader())
+    assert trainer.logger.column("val/loss") == {0: 1, 2: 1, 4: 1, 5: 1}
+    assert trainer.callback_metrics["theirs"] == 1
+    undisturbed = Toy()
+    make_trainer(**options).fit(undisturbed, toy_loader())
+    torch.testing.assert_close(model.state_dict(), undisturbed.state_dict(), rtol=0, atol=0)
+
+
+def test_rows_are_also_saved_on_s3(bucket):
+    trainer = make_trainer(LossRecord(save_dir=bucket, save_every_log_n=2), LossRecord(2, save_dir=bucket), max_steps=9)
+    trainer.fit(Toy(), toy_loader())
+    names = ["Train_Iter000000004.json", "Train_Iter000000008.json"]
+    assert storage.list_names(f"{bucket}/wandb_loss_log") == storage.list_names(f"{bucket}/wandb_loss_log@2") == names
+    saved = json.loads(storage.read_bytes(f"{bucket}/wandb_loss_log/{names[1]}"))
+    assert saved["train/loss"] == trainer.logger.rows[8]["train/loss"]
+
+
+def test_an_open_window_survives_a_checkpoint(tmp_path):
+    batches = [("video", 2, loss) for loss in (1, 2, 4, 8)]
+    first = make_trainer(LossRecord(), log_every_n_steps=4)
+    first.fit(Scripted(), scripted(*batches[:3]))
+    first.save_checkpoint(tmp_path / "a.ckpt")
+    second = make_trainer(LossRecord(), log_every_n_steps=4, max_epochs=2)
+    second.fit(Scripted(), scripted(*batches[3:]), ckpt_path=tmp_path / "a.ckpt")
+    assert (second.logger.rows[4]["train/loss"], second.logger.rows[4]["sample_counter"]) == (3.75, 8)
+
+
+def test_the_multiplier_must_be_positive():
+    with pytest.raises(InputError, match="logging_iter_multiplier"):
+        LossRecord(0)

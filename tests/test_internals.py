@@ -1,0 +1,52 @@
+"""Notices when a private part of Lightning or torch that we lean on has changed.
+
+Validation, the loop's counters, unscaling and the allocator's history are pinned by what they do, in their own tests.
+"""
+
+import inspect
+import re
+import signal
+
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.strategies import FSDPStrategy
+
+from lightning_cosmos import internals
+from tests.runs import REPOSITORY
+from tests.toy import Toy, make_trainer, toy_loader
+
+
+def test_attributes():
+    model, trainer = Toy(), make_trainer(max_steps=9, plugins=SLURMEnvironment(auto_requeue=False))
+    assert internals.attached_trainer(model) is None
+    internals.stop_at_step(trainer, 3)
+    trainer.fit(model, toy_loader())
+    assert internals.attached_trainer(model) is trainer and trainer.global_step == 3
+    assert isinstance(internals.cluster_environment(trainer), SLURMEnvironment)
+    assert {"state_dict", "optimizer_states", "loops"} <= internals.dump_checkpoint(trainer).keys()
+    assert [internals.saves_fsdp1_shards(FSDPStrategy(state_dict_type=kind)) for kind in ("full", "sharded")] == [0, 1]
+
+
+def test_lightnings_signal_handlers_can_be_kept_out():
+    class Look(Callback):
+        def on_train_start(self, trainer, pl_module):
+            seen.append(signal.getsignal(signal.SIGTERM) is before)
+
+    seen, before, trainer = [], signal.getsignal(signal.SIGTERM), make_trainer(Look())
+    with internals.without_lightning_signal_handlers(trainer):
+        trainer.fit(Toy(), toy_loader())
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(Toy(), toy_loader())
+    assert seen == [True, False]
+
+
+def test_the_allocator_history_takes_our_arguments():
+    parameters = inspect.signature(torch.cuda.memory._record_memory_history_impl).parameters
+    assert {"enabled", "max_entries", "stacks"} <= parameters.keys() and callable(torch.cuda.memory._snapshot)
+
+
+def test_no_other_file_reaches_into_them():
+    private = re.compile(r"\b(?:trainer|torch|strategy|fit_loop|scaler|optimizer)(?:\.\w+)*\._(?!_)")
+    users = {path.name for path in (REPOSITORY / "lightning_cosmos").rglob("*.py") if private.search(path.read_text())}
+    assert users == {"internals.py"}
