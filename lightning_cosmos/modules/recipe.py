@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from jsonargparse import set_parsing_settings
+from torch import nn
 
+from lightning_cosmos import sharding
 from lightning_cosmos.diffusion import Conditioning
 from lightning_cosmos.networks import CosmosDiT
 
@@ -27,6 +29,11 @@ def class_path(kind: type) -> str:
     return f"{package if public else kind.__module__}.{kind.__qualname__}"
 
 
+def _own_class(module: nn.Module) -> type:
+    """FSDP2 moves the modules that it shards to a subclass."""
+    return type(module).__bases__[-1] if module in sharding.fsdp_units(module) else type(module)
+
+
 def describe(value: Any) -> Any:
     """`value` in the form that a config gives it."""
     if value is None or type(value) in (bool, int, float, str):
@@ -43,7 +50,7 @@ def describe(value: Any) -> Any:
         kind, arguments = value.func, value.keywords
     elif dataclasses.is_dataclass(value):
         kind, arguments = type(value), {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
-    elif type(value) is CosmosDiT:
+    elif isinstance(value, CosmosDiT) and _own_class(value) is CosmosDiT:
         kind, arguments = CosmosDiT, value.config
     else:
         raise NotDescribable
