@@ -93,7 +93,10 @@ def test_diffusers_loads_the_lora_file(world, tmp_path):
         None, None, model, tiny_models.vae(), scheduler, torch.nn.Module()
     )
     pipeline.load_lora_weights(str(tmp_path))
-    assert_same_output(model, trained(world.runs["lora"], "lora"))
+    alone = tiny_models.transformer()
+    alone.load_lora_adapter(str(tmp_path / "pytorch_lora_weights.safetensors"))
+    for loaded in (model, alone):
+        assert_same_output(loaded, trained(world.runs["lora"], "lora"))
 
 
 def test_export_from_and_to_s3(world, bucket):
@@ -238,6 +241,6 @@ def test_two_sharded_ranks_equal_one_process_and_export(world, tmp_path, kind, c
     cosmos("export", tmp_path / "sharded", tmp_path / "out")
     assert_same_output(CosmosTransformer3DModel.from_pretrained(tmp_path / "out"), trained(tmp_path / "sharded", kind))
     assert_close(output(trained(tmp_path / "sharded", kind)), output(trained(single, kind)), atol=1e-3, rtol=0)
-    cosmos("validate", tmp_path / "sharded", "--trainer.devices=1", "--trainer.strategy=auto")
+    cosmos("validate", tmp_path / "sharded")
     row = json.loads((tmp_path / "sharded/metrics.eval.jsonl").read_text())
     assert row["val/loss"] == pytest.approx(runs.column(single, "val/loss")[4], rel=1e-4)
