@@ -42,9 +42,8 @@ class VerifiedCheckpointIO(CheckpointIO):
         fallbacks = [self.fallbacks.get(folder) or find.default_fallback(folder) for folder in folders]
         found = find.newest_good([*folders, *fallbacks], ranks)
         if found is None:
-            if not ranks.first(
-                lambda: find.is_sharded(path) or (storage.exists(path) and not storage.list_names(path))
-            ):
+            fs, inside = storage.filesystem(path)
+            if not ranks.first(lambda: find.is_sharded(path) or (storage.exists(path) and fs.isfile(inside))):
                 raise InputError(f"There is no checkpoint at {path}. Give a checkpoint, or a run folder that has one.")
             find.verify(path, ranks)
         self.loaded = found = found or path
