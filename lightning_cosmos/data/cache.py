@@ -108,7 +108,9 @@ class LatentCache:
 
     def usable(self, entries: Sequence[Entry]) -> list[Entry]:
         """Those that `prepare` could read. Raises if any is missing or stale."""
-        present, usable, failed, stale = self.present(), [], [], []
+        present, usable = self.present(), []
+        failed: list[str] = []
+        stale: list[str] = []
         for entry in entries:
             names = [self.text_name(entry), *(self.latent_name(entry, start) for start in self.settings.starts(entry))]
             missing = [name for name in names if name not in present]

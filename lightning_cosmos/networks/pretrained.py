@@ -84,12 +84,12 @@ def _read_diffusers(folder: Path, source: str) -> tuple[dict[str, Any], dict[str
 
 
 def _read_single_file(file: Path, source: str, ema: bool | None, given: Mapping[str, Any]) -> Pretrained:
-    state = _read_safetensors(file) if file.suffix == ".safetensors" else _read_torch(file, source)
+    state: Any = _read_safetensors(file) if file.suffix == ".safetensors" else _read_torch(file, source)
     require(isinstance(state, dict), f"{source} holds no state dict. Give NVIDIA's .pt file or a diffusers folder.")
     require("state_dict" not in state, f"{source} is a training checkpoint. Use --model.init_from or `cosmos export`.")
     notes = getattr(state, "_metadata", {}).get("lightning_cosmos", {})  # where our exports keep theirs
     _check_version(notes.get("format_version"), source)
-    state = state.get("model", state)
+    state = dict(state.get("model", state))
     present = [prefix for prefix in ("net_ema.", "net.") if any(name.startswith(prefix) for name in state)]
     prefix = next(iter(present), "") if ema is None else "net_ema." if ema else "net."
     require(ema is None or prefix in present, f"{source} has no `{prefix}` weights. Leave the choice of EMA unset.")

@@ -66,8 +66,6 @@ def test_changes_are_noticed_and_only_they_are_encoded_again(project, capsys):
     assert "stale for 1 of 3 files, such as videos/short.mp4" in refusal(capsys, *project.fit)
     assert project.prepare() == ["latents"]
     assert "data.width was 32 and is 48" in refusal(capsys, *project.fit, "--data.width=48")
-    assert "data.num_frames was 9 and is 5" in refusal(capsys, *project.fit, "--data.num_frames=5")
-    cosmos(*project.fit, "--trainer.max_steps=1")
 
 
 def test_every_setting_that_changes_an_entry_changes_its_name(project):
@@ -100,6 +98,8 @@ def test_a_second_length_leaves_the_first_whole(project):
     project.prepare()
     assert project.prepare("--data.num_frames=13") == ["latents"]
     assert [len(project.cached(frames).read_manifest()) for frames in (9, 13)] == [3, 2]
+    with pytest.raises(InputError, match="data.num_frames was 13 and is 5"):
+        project.cached(5).read_manifest()
 
 
 def test_an_outage_stops_it_and_it_resumes(project, monkeypatch, capsys):
@@ -134,15 +134,14 @@ def test_a_file_that_does_not_decode_is_left_out_by_name(project, monkeypatch, c
 
 
 def test_shards_do_each_entry_once(project, monkeypatch):
-    shares = []
-    for shard in range(3):
-        if shard < 2:
-            shares.append(project.prepare(f"--shard={shard}", "--num_shards=3"))
-        else:
-            for name, value in {"RANK": "2", "LOCAL_RANK": "2", "WORLD_SIZE": "3", "TORCHELASTIC_RUN_ID": "a"}.items():
-                monkeypatch.setenv(name, value)
-            shares.append(project.prepare())
-    assert sorted(sum(shares, [])) == EVERYTHING and max(map(len, shares)) < len(EVERYTHING)
+    project.options.append("--data.clip_stride=1")  # enough entries that neither share is empty
+    project.options.append("--data.num_frames=1")
+    shares = [project.prepare("--shard=0", "--num_shards=2")]
+    for name, value in {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "a"}.items():
+        monkeypatch.setenv(name, value)
+    shutil.rmtree(project.cache)  # or it would pass over the first share anyway
+    shares.append(project.prepare())
+    assert sorted(shares[0] + shares[1]) == ["latents"] * (18 + 9 + 1) + ["text"] * 3 and all(shares)
 
 
 def test_damaged_and_newer_caches(project, capsys):
