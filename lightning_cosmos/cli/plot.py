@@ -1,0 +1,29 @@
+import argparse
+import os
+
+from lightning_cosmos.errors import RunError, brief, require
+from lightning_cosmos.redaction import redact
+
+_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser("cosmos plot", description="Draw the curves of a run, or compare several.")
+    parser.add_argument("runs", metavar="RUN", nargs="+", help="a run folder, local or s3://; it may still be training")
+    parser.add_argument(
+        "--out", metavar="FILE", default="curves.png", help="a .png, .svg or .pdf; by default curves.png"
+    )
+    options = parser.parse_args(argv)
+    out, suffix = options.out, os.path.splitext(options.out)[1].lower()
+    require(suffix in _SUFFIXES, f"--out must end in {', '.join(_SUFFIXES)}, not {suffix or 'nothing'}.")
+
+    from lightning_cosmos import storage
+    from lightning_cosmos.loggers.plot import encode_figure, plot_runs
+
+    picture = encode_figure(plot_runs(*options.runs), suffix[1:])
+    try:
+        storage.write_bytes(out, picture)
+    except Exception as error:  # each store has errors of its own
+        raise RunError(f"Cannot write {redact(out)} ({brief(error)}). Choose another --out.") from error
+    print(f"Wrote {redact(out)}")
+    return 0
