@@ -5,6 +5,7 @@ from typing import Any
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import Tensor
 
@@ -74,9 +75,7 @@ class Checkpointer(EveryN, Checkpoint):
     def folders(self, trainer: Trainer) -> tuple[str, str]:
         """Where checkpoints go, and where they go if that fails."""
         folder = storage.normalize(self.dirpath or storage.join(trainer.default_root_dir, find.FOLDER))
-        if self.fallback_dir is None:
-            return folder, find.default_fallback(folder)
-        return folder, storage.normalize(self.fallback_dir)
+        return folder, find.fallback_for(folder, self.fallback_dir)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         strategy = trainer.strategy
@@ -86,9 +85,10 @@ class Checkpointer(EveryN, Checkpoint):
             f"Checkpointer cannot resume {type(strategy).__name__}'s sharded format. Use "
             "lightning_cosmos.parallel.FSDP2Strategy, or FSDPStrategy with state_dict_type='full'.",
         )
-        if not isinstance(strategy.checkpoint_io, VerifiedCheckpointIO):
+        if type(strategy.checkpoint_io) is TorchCheckpointIO:  # one that the user chose stays
             strategy.checkpoint_io = VerifiedCheckpointIO()
-        self._io: Any = strategy.checkpoint_io
+        chosen = strategy.checkpoint_io
+        self._io = chosen if isinstance(chosen, VerifiedCheckpointIO) else VerifiedCheckpointIO()
         folder, fallback = self.folders(trainer)
         self._io.fallbacks[folder], self._io.loaded = fallback, None
         if stage != "fit":

@@ -2,8 +2,10 @@ import faulthandler
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
+import traceback
 from contextlib import suppress
 from typing import Any
 
@@ -57,9 +59,8 @@ class Watchdog(ScopedCallback):
             f"\nWatchdog: rank {trainer.global_rank} made no progress for {self.timeout:g} s after iteration "
             f"{trainer.global_step}; ending the job. If this is no hang, raise the timeout (--watchdog.timeout).\n"
         )
-        with suppress(OSError):
-            os.write(_STDERR, message.encode())
-            faulthandler.dump_traceback(file=_STDERR, all_threads=True)
+        with suppress(OSError):  # in one piece, or the ranks' stacks would be shuffled word by word
+            os.write(_STDERR, f"{message}{_all_stacks()}".encode())
         if trainer.world_size > 1:
             time.sleep(1)  # the other ranks are about to print their stacks
         with suppress(Exception):
@@ -68,6 +69,14 @@ class Watchdog(ScopedCallback):
             if trainer.strategy.launcher is not None:
                 trainer.strategy.launcher.kill(signal.SIGKILL)
         os._exit(EXIT_CODE)
+
+
+def _all_stacks() -> str:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    return "".join(
+        f"\nThread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
+        for ident, frame in sys._current_frames().items()
+    )
 
 
 def feed_watchdogs(trainer: Trainer) -> None:

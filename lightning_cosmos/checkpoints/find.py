@@ -25,8 +25,10 @@ class Listed(NamedTuple):
     complete: bool
 
 
-def default_fallback(folder: storage.Location) -> str:
-    return str(storage.cache_dir("fallback", folder))
+def fallback_for(folder: storage.Location, fallback_dir: storage.Location | None = None) -> str:
+    """Each checkpoint folder has its own, so that runs can share a `fallback_dir`."""
+    default = storage.cache_dir("fallback", folder)
+    return storage.join(fallback_dir, default.name) if fallback_dir else str(default)
 
 
 def is_sharded(path: str) -> bool:
@@ -127,7 +129,7 @@ def find_checkpoint(folder: storage.Location, *, fallback_dir: storage.Location 
         trainer.fit(model, loader, ckpt_path=find_checkpoint("runs/a"))
     """
     folders = [storage.join(folder, FOLDER), storage.normalize(folder)]
-    fallbacks = [storage.normalize(fallback_dir)] if fallback_dir else [default_fallback(f) for f in folders]
+    fallbacks = [fallback_for(place, fallback_dir) for place in folders]
     return newest_good([*folders, *fallbacks], Ranks(alone=True))
 
 

@@ -39,7 +39,7 @@ class VerifiedCheckpointIO(CheckpointIO):
         """Verify a checkpoint and map it from disk. Sharded tensors come as `ShardedTensor`."""
         path = storage.normalize(path)
         folders = [path, storage.join(path, find.FOLDER)]
-        fallbacks = [self.fallbacks.get(folder) or find.default_fallback(folder) for folder in folders]
+        fallbacks = [self.fallbacks.get(folder) or find.fallback_for(folder) for folder in folders]
         found = find.newest_good([*folders, *fallbacks], ranks)
         if found is None:
             fs, inside = storage.filesystem(path)

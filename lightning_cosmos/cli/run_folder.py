@@ -83,7 +83,7 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in config.items():
         if isinstance(value, Mapping):
             flat.update(flatten(value, prefix if key == "init_args" else f"{prefix}{key}."))
-        elif value is not None:
+        else:
             flat[f"{prefix}{key}"] = value
     return flat
 
@@ -93,11 +93,12 @@ def changes(earlier: Mapping[str, Any], present: Mapping[str, Any]) -> dict[str,
     return {key: (before.get(key), now.get(key)) for key in {**before, **now} if before.get(key) != now.get(key)}
 
 
-def refuse_settled(changed: Mapping[str, tuple[Any, Any]], present: Mapping[str, Any], folder: str) -> None:
-    has_lora = any(key.startswith("model.lora") for key in flatten(present))
-    for key, (before, now) in changed.items():
+def refuse_settled(earlier: Mapping[str, Any], present: Mapping[str, Any], folder: str) -> None:
+    known, has_lora = flatten(earlier), any(key.startswith("model.lora.") for key in flatten(present))
+    for key, (before, now) in changes(earlier, present).items():
         harmless = (
             key == "model.net.meta_init"
+            or (key not in known and f"{key.rpartition('.')[0]}.class_path" in known)  # a later release added it
             or (key in ("ckpt_path", "model.init_from") and now is None)
             or (key == "model.pretrained" and has_lora)  # it may have moved; its fingerprint is checked on loading
         )

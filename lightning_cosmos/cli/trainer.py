@@ -32,7 +32,7 @@ class RunTrainer(Trainer):
             own = bool(find.list_checkpoints(folder, *([fallback] if earlier else [])))
             changed = run_folder.changes(earlier, self.run_config) if earlier else {}
             if own:
-                run_folder.refuse_settled(changed, self.run_config, root)
+                run_folder.refuse_settled(earlier or {}, self.run_config, root)
             if self.is_global_zero:
                 self._record_config(earlier is None, changed if own else {}, bool(changed))
             ckpt_path = ckpt_path or (folder if own else self.run_config.get("ckpt_path"))

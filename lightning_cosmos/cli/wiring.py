@@ -112,7 +112,7 @@ class CosmosCLI(LightningCLI):
 
     def before_instantiate_classes(self) -> None:
         log.setLevel(self.config.log_level)
-        self.plain_config = redact(yaml.safe_load(self.parser.dump(self.config, skip_none=False)))
+        self.plain_config = redact(yaml.safe_load(self.parser.dump(self.config, skip_unset=False)))
         if self.command != "fit":
             self.config.wandb = None
         if self.command == "prepare":  # it trains nothing, so it needs neither the job's GPUs nor its strategy
@@ -162,6 +162,8 @@ def quiet_libraries() -> None:
         warnings.filterwarnings("ignore", message)
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    for name in ("torch._higher_order_ops.wrap", "torchao"):
+        logging.getLogger(name).setLevel(logging.ERROR)
 
 
 def _spec(package: str, name: str, **arguments: Any) -> dict[str, Any]:

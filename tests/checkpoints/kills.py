@@ -1,15 +1,17 @@
 """Killing real runs at random moments. For a soak: python -m tests.checkpoints.kills [KILLS] [SEED]"""
 
+import itertools
 import logging
 import os
 import random
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections import Counter
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 from lightning.pytorch import Callback
 
@@ -37,7 +39,9 @@ class Assassin(Callback):
             self.strike()
 
     def strike(self):
-        os.killpg(0, self.number) if self.target == "all" else os.kill(os.getpid(), self.number)
+        target = -os.getpgrp() if self.target == "all" else os.getpid()
+        # From another process, like a scheduler's: loader workers obey a SIGTERM from their own parent.
+        subprocess.run(["sh", "-c", f"kill -{self.number} {target}"], check=True, start_new_session=True)
 
     def on_after_backward(self, trainer, pl_module):
         if self.moment == "accumulation":
@@ -58,13 +62,15 @@ def kill_then_finish(run, layout, steps, moments, seed):
     chance, hits = random.Random(seed), []
     for moment in moments:
         count = chance.choice(
-            {"accumulation": (8, 10, 11, 13, 14), "save": range(1, 2500), "clock": range(1, 900)}[moment]
+            {"accumulation": (8, 10, 11, 13, 14), "save": range(1, 1500), "clock": range(1, 900)}[moment]
         )
         plan = {"PLAN": f"{moment} {count} {signal.SIGKILL:d} all"}
         with started("-m", "lightning_cosmos", *command(run, layout, steps), env=plan) as process:
             output = process.communicate(timeout=400)[0]
         assert process.returncode in (0, -signal.SIGKILL), output
-        hits += [moment] * (process.returncode != 0)
+        if process.returncode == 0:
+            return hits
+        hits.append(moment)
     cosmos(command(run, layout, steps))
     return hits
 
@@ -80,21 +86,26 @@ def soak(kills=100, seed=0):
     server.start()
     os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
     boto3.client("s3").create_bucket(Bucket="soak")
-    done, began, steps, number = Counter(), time.monotonic(), 40, 0
-    with tempfile.TemporaryDirectory() as folder:
-        while sum(done.values()) < kills:
-            layout, place = ("single", "ddp", "fsdp")[number // 2 % 3], (folder, "s3://soak")[number % 2]
-            if not Path(folder, layout).exists():
-                cosmos(command(Path(folder, layout), layout, steps))
-            moments = (MOMENTS * 3)[: kills - sum(done.values())]
-            hits = kill_then_finish(f"{place}/run{number}", layout, steps, moments, 1000 * seed + number)
-            assert_same_run(f"{place}/run{number}", Path(folder, layout))
-            done.update(hits)
-            number += 1
-            print(
-                f"{layout} on {'S3' if '://' in place else 'disk'}: bit-identical after {len(hits)} kills", flush=True
-            )
-    print(f"{sum(done.values())} kills in {number} runs, {time.monotonic() - began:.0f} s: {dict(done)}")
+    steps, done, began = 50, Counter(), time.monotonic()
+    cases = list(itertools.product(("fsdp", "ddp", "single"), ("disk", "S3")))
+
+    def one_case(number):
+        layout, place = cases[number]
+        left = len(range(number, kills, len(cases)))
+        with tempfile.TemporaryDirectory() as folder:
+            cosmos(command(f"{folder}/unbroken", layout, steps))
+            while left > 0:  # a run may finish before it has been killed often enough
+                run = f"{folder if place == 'disk' else 's3://soak'}/{layout}-{left}"
+                moments = list(itertools.islice(itertools.cycle(MOMENTS), left))
+                hits = kill_then_finish(run, layout, steps, moments, f"{seed} {number} {left}")
+                assert_same_run(run, f"{folder}/unbroken")
+                done.update(hits)
+                left -= len(hits)
+                print(f"{layout} on {place}: bit-identical after {len(hits)} kills", flush=True)
+
+    with ThreadPoolExecutor(min(os.cpu_count(), len(cases))) as pool:
+        list(pool.map(one_case, range(len(cases))))
+    print(f"{done.total()} kills in {time.monotonic() - began:.0f} s: {dict(done)}")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning_cosmos import storage
 from lightning_cosmos.callbacks import Checkpointer, DivergenceGuard, GradClip, LossRecord
 from lightning_cosmos.checkpoints import find_checkpoint, load_checkpoint, saver
+from lightning_cosmos.checkpoints.find import fallback_for
 from lightning_cosmos.errors import RunError
 from tests.checkpoints.test_files import flip
 from tests.stores import unreliable_store
@@ -108,10 +109,10 @@ def test_a_failing_store_costs_no_checkpoint(bucket, tmp_path, capsys, mode):
     with unreliable_store() as store, pytest.raises(RunError, match="final state is not stored where asked.*kept in"):
         train(bucket, checkpointer(1), At({2: lambda: setattr(store, "mode", mode)}), steps=5)
     assert "Checkpoint 4 could NOT be written" in capsys.readouterr().err
-    assert (saved(f"{bucket}/checkpoints"), saved(tmp_path)) == ([2], [5])
+    assert (saved(f"{bucket}/checkpoints"), saved(fallback_for(f"{bucket}/checkpoints", tmp_path))) == ([2], [5])
 
     train(bucket, checkpointer(60), steps=5)  # nothing is left to train, but the checkpoint goes home
-    assert (load_checkpoint(bucket)["global_step"], saved(tmp_path)) == (5, [])
+    assert (load_checkpoint(bucket)["global_step"], saved(fallback_for(f"{bucket}/checkpoints", tmp_path))) == (5, [])
 
 
 def test_a_short_outage_is_retried(bucket, tmp_path):
@@ -122,7 +123,7 @@ def test_a_short_outage_is_retried(bucket, tmp_path):
             threading.Timer(1.0, setattr, (store, "mode", "ok")).start()
 
         train(bucket, Checkpointer(0, fallback_dir=str(tmp_path)), At({1: outage}), steps=2)
-    assert (saved(f"{bucket}/checkpoints"), saved(tmp_path)) == ([2], [])
+    assert (saved(f"{bucket}/checkpoints"), saved(fallback_for(f"{bucket}/checkpoints", tmp_path))) == ([2], [])
 
 
 def test_a_full_disk_fails_the_run_and_keeps_the_old_checkpoint(tmp_path):
