@@ -2,7 +2,7 @@
 trainer:
   default_root_dir: runs/quickstart
   accelerator: cpu
-  max_steps: 1000
+  max_steps: 1500
   log_every_n_steps: 50
 model:
   net:
@@ -10,22 +10,22 @@ model:
     init_args:
       in_channels: 4 # RGB and the mask of given frames
       out_channels: 3
-      num_attention_heads: 3
-      attention_head_dim: 32
+      num_attention_heads: 4
+      attention_head_dim: 24
       num_layers: 3
       mlp_ratio: 2.0
       text_embed_dim: 32
       adaln_lora_dim: 16
       patch_size: [1, 4, 4]
-      rope_scale: [1.0, 1.0, 1.0]
+      rope_scale: [0.02, 0.02, 0.02] # shorter waves, for so few patches
   objective:
     class_path: lightning_cosmos.diffusion.RectifiedFlow
-    init_args: {shift: 3.0}
+    init_args: {shift: 2.0}
   text_encoder:
     class_path: lightning_cosmos.networks.HashTextEncoder
     init_args: {dim: 32, max_length: 8}
   conditioning:
-    frame_probabilities: [0.7, 0.15, 0.15]
+    frame_probabilities: [0.4, 0.3, 0.3]
     frame_dropout: 0.0
     text_dropout: 0.1
   optimizer:
@@ -40,6 +40,7 @@ data:
   height: 16
   width: 16
   batch_size: 16
+  image_fraction: 0.2
   val_fraction: 0.1
 validation: {every_n: 250, on_start: true}
 preview: {every_n: 500, num_samples: 8, steps: 20, guidance: 1.0, fps: 4}

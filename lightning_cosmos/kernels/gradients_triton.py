@@ -75,7 +75,7 @@ def _upload(array: np.ndarray, device: torch.device) -> Tensor:
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=256)
 def _chunk_table(sizes: tuple[int, ...], device: torch.device) -> Tensor:
     """A row for each chunk: its tensor, its number within the tensor, and its length."""
     elements = np.array(sizes)

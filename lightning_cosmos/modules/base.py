@@ -18,6 +18,7 @@ from lightning_cosmos.checkpoints.io import VerifiedCheckpointIO
 from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.errors import require
 from lightning_cosmos.modules.recipe import NotDescribable, class_path, describe
+from lightning_cosmos.networks.fp8 import use_fp8
 from lightning_cosmos.parallel import FSDP2Strategy
 from lightning_cosmos.parallel.blocks import BlockForward
 from lightning_cosmos.redaction import redact
@@ -33,6 +34,7 @@ class CosmosModule(LightningModule):
         scheduler: Makes a schedule from the optimizer. It advances with each optimizer step.
         compile: Compile the blocks, one by one, for training steps.
         activation_checkpointing: Recompute each block in the backward pass. `selective` keeps attention's output.
+        fp8: Run a `CosmosDiT`'s large matrix products in FP8 in training. It pays only with `compile`.
         memory_format: The layout of 4D or 5D weights.
         init_from: Start a new run from the weights of a checkpoint, or of another run's newest.
         init_from_ema: Take its averaged weights.
@@ -55,6 +57,7 @@ class CosmosModule(LightningModule):
         scheduler: Callable[[Optimizer], LRScheduler] | None = None,
         compile: bool = False,
         activation_checkpointing: bool | Literal["selective"] = False,
+        fp8: bool = False,
         memory_format: Literal["preserve", "contiguous", "channels_last", "channels_last_3d"] = "preserve",
         init_from: str | None = None,
         init_from_ema: bool = False,
@@ -65,6 +68,7 @@ class CosmosModule(LightningModule):
         self.make_scheduler = scheduler
         self.compile_blocks = compile
         self.activation_checkpointing = activation_checkpointing
+        self.fp8 = fp8
         self.memory_format = memory_format
         self.init_from = init_from
         self.init_from_ema = init_from_ema
@@ -96,17 +100,20 @@ class CosmosModule(LightningModule):
             "(lightning_cosmos.parallel.FSDP2Strategy).",
         )
         first_time = self._placed_by is None
+        device = strategy.root_device if strategy else torch.device("cpu")
         if first_time:
-            self._prepare_blocks()
+            self._prepare_blocks(device)
         if isinstance(strategy, FSDP2Strategy):
             strategy.shard(self, self.blocks())
         else:
             require(self._placed_by is not FSDP2Strategy, "This module is sharded. Load a new one from its checkpoint.")
         if first_time:
-            self.init_weights(strategy.root_device if strategy else torch.device("cpu"))
+            self.init_weights(device)
         self._placed_by = FSDP2Strategy if isinstance(strategy, FSDP2Strategy) else object
 
-    def _prepare_blocks(self) -> None:
+    def _prepare_blocks(self, device: torch.device) -> None:
+        if self.fp8:
+            use_fp8(self, device)
         if self.memory_format != "preserve":
             layout = getattr(torch, self.memory_format.replace("contiguous", "contiguous_format"))
             dimensions = {"channels_last": (4,), "channels_last_3d": (5,)}.get(self.memory_format, (4, 5))
@@ -204,6 +211,7 @@ class CosmosModule(LightningModule):
             "scheduler": self.make_scheduler,
             "compile": self.compile_blocks,
             "activation_checkpointing": self.activation_checkpointing,
+            "fp8": False,  # whoever loads it may not have torchao
             "memory_format": self.memory_format,
             "init_from": None,
             "init_from_ema": False,

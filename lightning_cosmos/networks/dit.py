@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from lightning_cosmos import sharding
 from lightning_cosmos.contracts import derive_seed
 from lightning_cosmos.errors import require
-from lightning_cosmos.networks.layers import AdaLN, Block, TimeEmbedding, rope_angles
+from lightning_cosmos.kernels.modulation import add_and_modulate
+from lightning_cosmos.networks.layers import AdaLN, Block, TimeEmbedding, rope_table
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.networks.pretrained import open_pretrained
 
@@ -153,15 +154,14 @@ class CosmosDiT(nn.Module):
         x = embed(patches.reshape(B, T, rows * columns, -1).to(self.proj_out.weight.dtype))
 
         time, shared = self.time_embed(timestep.reshape(B, -1).expand(B, T))
-        angles = rope_angles((T, rows, columns), self.config["attention_head_dim"], self.config["rope_scale"], x.device)
-        rope = (angles.cos(), angles.sin())
+        rope = rope_table((T, rows, columns), self.config["attention_head_dim"], self.config["rope_scale"], x.device)
         text = text_BLE.to(x.dtype) if self.crossattn_proj is None else self.crossattn_proj(text_BLE.to(x.dtype))
         if torch.is_grad_enabled() and not x.requires_grad:
             x.requires_grad_()  # under LoRA, so that the first block shares the others' compiled graph
         for block in self.transformer_blocks:
             x = block(x, text, time, shared, rope)
 
-        x = self.proj_out(self.norm_out(x, time, shared)[0])
+        x = self.proj_out(add_and_modulate(x, *self.norm_out(time, shared))[1])
         return x.reshape(B, T, rows, columns, p_h, p_w, -1).permute(0, 6, 1, 2, 4, 3, 5).reshape(B, -1, T, H, W)
 
     def _check_inputs(self, x_BCTHW: Tensor, text_BLE: Tensor) -> None:

@@ -10,17 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_cosmos.kernels.dispatch import wide
+from lightning_cosmos.kernels.head_norm import normalise_heads
+from lightning_cosmos.kernels.modulation import add_and_modulate, add_gated
 from lightning_cosmos.networks.lora import Projection, project_together
 
-Rope = tuple[Tensor, Tensor]  # cos and sin, (tokens, 1, head width / 2)
 
-
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def rope_angles(grid: tuple[int, ...], head_dim: int, scale: tuple[float, ...], device: torch.device) -> Tensor:
-    """3D rotary angles: a head's channels are divided between time, height and width."""
+def rope_table(grid: tuple[int, ...], head_dim: int, scale: tuple[float, ...], device: torch.device) -> Tensor:
+    """Cosines and sines, (tokens, 2, head_dim / 2). A head's channels are divided between time, height and width."""
     spatial = head_dim // 6 * 2
     angles = []
     for axis, width in enumerate((head_dim - 2 * spatial, spatial, spatial)):
@@ -29,22 +26,8 @@ def rope_angles(grid: tuple[int, ...], head_dim: int, scale: tuple[float, ...], 
         positions = torch.arange(grid[axis], device=device, dtype=torch.float32)
         shape = [size if other == axis else 1 for other, size in enumerate(grid)]
         angles.append((positions[:, None] * frequencies).view(*shape, -1).expand(*grid, -1))
-    return torch.cat(angles, dim=-1).flatten(0, 2)[:, None]
-
-
-class HeadNorm(nn.RMSNorm):
-    """RMS normalisation of each head, then the rotary embedding."""
-
-    def __init__(self, head_dim: int) -> None:
-        super().__init__(head_dim, eps=1e-5)
-
-    def forward(self, x_BSHE: Tensor, rope: Rope | None = None) -> Tensor:
-        x = _wide(x_BSHE)
-        x = x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt() * self.weight
-        if rope is not None:
-            (cos, sin), (first, second) = rope, x.chunk(2, dim=-1)
-            x = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-        return x.to(x_BSHE.dtype)
+    joined = torch.cat(angles, dim=-1).flatten(0, 2)
+    return torch.stack([joined.cos(), joined.sin()], dim=1)
 
 
 class Attention(nn.Module):
@@ -55,20 +38,23 @@ class Attention(nn.Module):
         self.to_q = Projection(width, width)
         self.to_k = Projection(context_dim or width, width)
         self.to_v = Projection(context_dim or width, width)
-        self.norm_q = HeadNorm(head_dim)
-        self.norm_k = HeadNorm(head_dim)
+        self.norm_q = nn.RMSNorm(head_dim)  # these two only hold weights, for `normalise_heads`
+        self.norm_k = nn.RMSNorm(head_dim)
         self.to_out = nn.ModuleList([Projection(width, width)])
 
-    def forward(self, x_BTND: Tensor, context: Tensor | None = None, rope: Rope | None = None) -> Tensor:
+    def _heads(self, x_BSD: Tensor, *layers: Projection) -> Tensor:
+        return project_together(x_BSD, *layers).unflatten(-1, (len(layers), self.heads, -1))
+
+    def forward(self, x_BTND: Tensor, context: Tensor | None = None, rope: Tensor | None = None) -> Tensor:
         x = x_BTND.flatten(1, 2)
         if context is None:
-            parts = project_together(x, self.to_q, self.to_k, self.to_v)
+            weights = torch.stack([self.norm_q.weight, self.norm_k.weight])
+            q, k, v = normalise_heads(self._heads(x, self.to_q, self.to_k, self.to_v), weights, rope)
         else:
-            parts = [self.to_q(x), *project_together(context, self.to_k, self.to_v)]
-        q, k, v = (part.unflatten(-1, (self.heads, -1)) for part in parts)
-        q, k, v = (part.transpose(1, 2) for part in (self.norm_q(q, rope), self.norm_k(k, rope), v))
-        attended = F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
-        return self.to_out[0](attended.reshape(x_BTND.shape))
+            (q,) = normalise_heads(self._heads(x, self.to_q), self.norm_q.weight[None])
+            k, v = normalise_heads(self._heads(context, self.to_k, self.to_v), self.norm_k.weight[None])
+        attended = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+        return self.to_out[0](attended.transpose(1, 2).reshape(x_BTND.shape))
 
 
 class FeedForward(nn.Module):
@@ -90,12 +76,9 @@ class AdaLN(nn.Module):
         self.linear_1 = nn.Linear(width, rank, bias=False)
         self.linear_2 = nn.Linear(rank, parts * width, bias=False)
 
-    def forward(self, x_BTND: Tensor, time_BTD: Tensor, shared_BTF: Tensor) -> tuple[Tensor, ...]:
-        """The normalised and modulated tokens, and the gate if there is one."""
-        own = _wide(self.linear_2(self.linear_1(time_BTD)))
-        shift, scale, *gate = (own + shared_BTF[..., : own.shape[-1]]).unsqueeze(2).chunk(self.parts, dim=-1)
-        normalised = F.layer_norm(_wide(x_BTND), x_BTND.shape[-1:], eps=1e-6)
-        return torch.addcmul(shift, normalised, 1 + scale).to(x_BTND.dtype), *gate
+    def forward(self, time_BTD: Tensor, shared_BTF: Tensor) -> tuple[Tensor, ...]:
+        own = wide(self.linear_2(self.linear_1(time_BTD)))
+        return tuple(part.contiguous() for part in (own + shared_BTF[..., : own.shape[-1]]).chunk(self.parts, dim=-1))
 
 
 class Block(nn.Module):
@@ -109,13 +92,14 @@ class Block(nn.Module):
         self.norm3 = AdaLN(width, adaln_rank)
         self.ff = FeedForward(width, int(width * mlp_ratio))
 
-    def forward(self, x: Tensor, context: Tensor, time: Tensor, shared: Tensor, rope: Rope) -> Tensor:
-        h, gate = self.norm1(x, time, shared)
-        x = torch.addcmul(x, gate, self.attn1(h, rope=rope)).to(h.dtype)
-        h, gate = self.norm2(x, time, shared)
-        x = torch.addcmul(x, gate, self.attn2(h, context)).to(h.dtype)
-        h, gate = self.norm3(x, time, shared)
-        return torch.addcmul(x, gate, self.ff(h)).to(h.dtype)
+    def forward(self, x: Tensor, context: Tensor, time: Tensor, shared: Tensor, rope: Tensor) -> Tensor:
+        shift, scale, gate_1 = self.norm1(time, shared)
+        x, h = add_and_modulate(x, shift, scale)
+        shift, scale, gate_2 = self.norm2(time, shared)
+        x, h = add_and_modulate(x, shift, scale, self.attn1(h, rope=rope), gate_1)
+        shift, scale, gate_3 = self.norm3(time, shared)
+        x, h = add_and_modulate(x, shift, scale, self.attn2(h, context), gate_2)
+        return add_gated(x, self.ff(h), gate_3)
 
 
 class TimeEmbedding(nn.Module):
@@ -130,7 +114,7 @@ class TimeEmbedding(nn.Module):
         weight = self.norm.weight
         half = len(weight) // 2
         exponents = torch.arange(half, device=weight.device, dtype=torch.float32) * (-math.log(10_000) / half)
-        angles = _wide(timestep_BT)[..., None] * exponents.exp()
+        angles = wide(timestep_BT)[..., None] * exponents.exp()
         waves = torch.cat([angles.cos(), angles.sin()], dim=-1).to(weight.dtype)
         shared = self.t_embedder["linear_2"](F.silu(self.t_embedder["linear_1"](waves)))
         return F.silu(self.norm(waves)).to(shared.dtype), shared

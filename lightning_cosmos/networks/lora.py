@@ -1,5 +1,6 @@
 """Low-rank adapters (Hu et al. 2021), with the parameter names that diffusers and peft use."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -19,6 +20,7 @@ class Projection(nn.Linear):
         self.lora_A: nn.Linear | None = None
         self.lora_B: nn.Linear | None = None
         self.lora_scale = 1.0
+        self.training_product: Callable[[Tensor, Tensor], Tensor] | None = None  # in place of F.linear, for FP8
 
     def adapt(self, x: Tensor, output: Tensor) -> Tensor:
         if self.lora_A is None or self.lora_B is None:
@@ -26,13 +28,18 @@ class Projection(nn.Linear):
         return output + self.lora_B(self.lora_A(x) * self.lora_scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.adapt(x, F.linear(x, self.weight))
+        return project_together(x, self)
 
 
-def project_together(x: Tensor, *layers: Projection) -> list[Tensor]:
-    """Several projections of one input as a single, larger matrix product."""
-    outputs = F.linear(x, torch.cat([layer.weight for layer in layers])).chunk(len(layers), dim=-1)
-    return [layer.adapt(x, output) for layer, output in zip(layers, outputs, strict=True)]
+def project_together(x: Tensor, *layers: Projection) -> Tensor:
+    """Several equally wide projections of one input, side by side, as a single and larger matrix product."""
+    weight = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight
+    multiply = layers[0].training_product if torch.is_grad_enabled() else None
+    output = F.linear(x, weight) if multiply is None else multiply(x, weight)
+    if all(layer.lora_A is None for layer in layers):
+        return output
+    parts = output.chunk(len(layers), dim=-1)
+    return torch.cat([layer.adapt(x, part) for layer, part in zip(layers, parts, strict=True)], dim=-1)
 
 
 @dataclass(kw_only=True)

@@ -164,7 +164,7 @@ def test_lightning_opens_the_checkpoint(finished):
     module = DiffusionModule.load_from_checkpoint(finished / "checkpoints/iter_000000006.ckpt", weights_only=True)
     torch.testing.assert_close(dict(module.state_dict()), dict(load_checkpoint(finished)["state_dict"]))
     assert (
-        module.objective.shift == 3 and module.configure_optimizers()["optimizer"].param_groups[0]["initial_lr"] == 3e-3
+        module.objective.shift == 2 and module.configure_optimizers()["optimizer"].param_groups[0]["initial_lr"] == 3e-3
     )
 
 

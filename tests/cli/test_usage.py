@@ -14,7 +14,7 @@ from lightning_cosmos.cli.shipped import shipped_configs
 from lightning_cosmos.errors import InputError
 from tests.runs import REPOSITORY, arguments
 
-OVERLAYS = ("ddp", "fsdp", "wandb")
+OVERLAYS = ("ddp", "fsdp", "wandb", "fp8")
 
 
 def test_help_lists_everything_and_imports_nothing_heavy():

@@ -1,0 +1,6 @@
+# Overlay: FP8 matrix products on an H100 or newer; needs the fp8 extra
+trainer:
+  precision: bf16-mixed
+model:
+  fp8: true
+  compile: true

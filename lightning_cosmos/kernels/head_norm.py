@@ -1,0 +1,80 @@
+"""QK-norm and the rotary embedding, on the packed output of a projection, in one pass each way.
+
+`packed` is (B, S, P, H, E): P of query, key and value, with H heads of width E. The first len(weights) parts are
+RMS-normalised per head and rotated; the others pass through. `rope` is (S, 2, E / 2): cosines and sines.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_cosmos.kernels.dispatch import fuses, wide
+
+EPS = 1e-5
+TOKENS_PER_PROGRAM = 8
+
+
+def normalise_heads_torch(packed: Tensor, weights: Tensor, rope: Tensor | None) -> tuple[Tensor, ...]:
+    parts = list(packed.unbind(2))
+    for index, weight in enumerate(weights):
+        x = wide(parts[index])
+        x = x * (x.square().mean(-1, keepdim=True) + EPS).rsqrt() * weight
+        if rope is not None:
+            (cos, sin), (first, second) = rope.chunk(2, dim=1), x.chunk(2, dim=-1)
+            x = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+        parts[index] = x.to(packed.dtype)
+    return tuple(parts)
+
+
+def normalise_heads(packed: Tensor, weights: Tensor, rope: Tensor | None = None) -> tuple[Tensor, ...]:
+    """The P parts, each (B, S, H, E)."""
+    return FusedHeadNorm.apply(packed, weights, rope) if fuses(packed) else normalise_heads_torch(packed, weights, rope)
+
+
+def _forward_outputs(packed: Tensor, weights: Tensor, rope: Tensor | None) -> list[Tensor]:
+    B, S, _, H, E = packed.shape
+    return [packed.new_empty((B, S, H, E)) for _ in range(weights.shape[0])]
+
+
+@torch.library.custom_op("lightning_cosmos::head_norm", mutates_args=())
+def _forward(packed: Tensor, weights: Tensor, rope: Tensor | None) -> list[Tensor]:
+    from lightning_cosmos.kernels.head_norm_triton import forward
+
+    outputs = _forward_outputs(packed, weights, rope)
+    forward(packed, weights, rope, outputs, EPS, TOKENS_PER_PROGRAM)
+    return outputs
+
+
+def _backward_outputs(d_parts: list[Tensor], packed: Tensor, weights: Tensor, rope: Tensor | None) -> list[Tensor]:
+    programs = packed.shape[0] * -(-packed.shape[1] // TOKENS_PER_PROGRAM)
+    partial = packed.new_empty((weights.shape[0], programs, weights.shape[1]), dtype=torch.float32)
+    return [packed.new_empty(packed.shape), partial]
+
+
+@torch.library.custom_op("lightning_cosmos::head_norm_backward", mutates_args=())
+def _backward(d_parts: list[Tensor], packed: Tensor, weights: Tensor, rope: Tensor | None) -> list[Tensor]:
+    from lightning_cosmos.kernels.head_norm_triton import backward
+
+    outputs = _backward_outputs(d_parts, packed, weights, rope)
+    backward(d_parts, packed, weights, rope, *outputs, EPS, TOKENS_PER_PROGRAM)
+    return outputs
+
+
+_forward.register_fake(_forward_outputs)
+_backward.register_fake(_backward_outputs)
+
+
+class FusedHeadNorm(torch.autograd.Function):
+    """The backward pass writes all parts' gradients straight into one packed tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, packed: Tensor, weights: Tensor, rope: Tensor | None) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(packed, weights, rope)
+        rest = [packed.select(2, index) for index in range(weights.shape[0], packed.shape[2])]
+        return *_forward(packed, weights, rope), *rest
+
+    @staticmethod
+    def backward(ctx: Any, *d_parts: Tensor) -> tuple[Tensor | None, ...]:
+        d_packed, partial = _backward(list(d_parts), *ctx.saved_tensors)
+        return d_packed, partial.sum(1), None

@@ -1,0 +1,97 @@
+"""A gated residual add, LayerNorm and per-frame modulation, in one pass over the tokens each way.
+
+Tokens are (B, T, N, D); `shift`, `scale` and `gate` are (B, T, D).
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_cosmos.kernels.dispatch import fuses, wide
+
+EPS = 1e-6
+
+
+def add_gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
+    return (wide(x) + gate.unsqueeze(2) * update).to(x.dtype)
+
+
+def add_and_modulate_torch(
+    x: Tensor, shift: Tensor, scale: Tensor, update: Tensor | None = None, gate: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    if update is not None and gate is not None:
+        x = add_gated(x, update, gate)
+    normalised = F.layer_norm(wide(x), x.shape[-1:], eps=EPS)
+    return x, (normalised * (1 + scale.unsqueeze(2)) + shift.unsqueeze(2)).to(x.dtype)
+
+
+def add_and_modulate(
+    x: Tensor, shift: Tensor, scale: Tensor, update: Tensor | None = None, gate: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """x' = x + gate * update, and LayerNorm(x') * (1 + scale) + shift."""
+    if not fuses(x):
+        return add_and_modulate_torch(x, shift, scale, update, gate)
+    return FusedModulation.apply(x, shift, scale, update, gate)
+
+
+# Custom operators, so that the compiler treats the kernels as opaque.
+
+
+def _forward_outputs(
+    x: Tensor, shift: Tensor, scale: Tensor, update: Tensor | None, gate: Tensor | None
+) -> list[Tensor]:
+    moments = x.new_empty((*x.shape[:-1], 2), dtype=torch.float32)
+    return [x.new_empty(x.shape), moments, *([] if update is None else [x.new_empty(x.shape)])]
+
+
+@torch.library.custom_op("lightning_cosmos::modulate", mutates_args=())
+def _forward(x: Tensor, shift: Tensor, scale: Tensor, update: Tensor | None, gate: Tensor | None) -> list[Tensor]:
+    from lightning_cosmos.kernels.modulation_triton import forward
+
+    outputs = _forward_outputs(x, shift, scale, update, gate)
+    forward(x, shift, scale, update, gate, EPS, *outputs)
+    return outputs
+
+
+def _backward_outputs(
+    d_out: Tensor, d_sum: Tensor, x: Tensor, moments: Tensor, scale: Tensor, update: Tensor | None, gate: Tensor | None
+) -> list[Tensor]:
+    # A frame's tokens are split so that there are about three programs for each multiprocessor of a large GPU.
+    B, T, N, D = x.shape
+    partial = x.new_empty((B, T, min(N, max(1, 396 // (B * T))), 2 if update is None else 3, D), dtype=torch.float32)
+    return [partial, x.new_empty(x.shape), *([] if update is None else [x.new_empty(x.shape)])]
+
+
+@torch.library.custom_op("lightning_cosmos::modulate_backward", mutates_args=())
+def _backward(
+    d_out: Tensor, d_sum: Tensor, x: Tensor, moments: Tensor, scale: Tensor, update: Tensor | None, gate: Tensor | None
+) -> list[Tensor]:
+    from lightning_cosmos.kernels.modulation_triton import backward
+
+    outputs = _backward_outputs(d_out, d_sum, x, moments, scale, update, gate)
+    backward(d_out, d_sum, x, moments, scale, update, gate, *outputs)
+    return outputs
+
+
+_forward.register_fake(_forward_outputs)
+_backward.register_fake(_backward_outputs)
+
+
+class FusedModulation(torch.autograd.Function):
+    """x passes through even with no update, so that its two gradients are added inside the kernel."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, shift: Tensor, scale: Tensor, update: Tensor | None, gate: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        out, moments, *total = _forward(x, shift, scale, update, gate)
+        ctx.save_for_backward(total[0] if total else x, moments, scale, update, gate)
+        return total[0] if total else x.view_as(x), out
+
+    @staticmethod
+    def backward(ctx: Any, d_sum: Tensor, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        partial, d_x, *d_update = _backward(d_out, d_sum, *ctx.saved_tensors)
+        d_shift, d_scale, *d_gate = partial.sum(2).unbind(2)
+        return d_x, d_shift, d_scale, d_update[0] if d_update else None, d_gate[0] if d_gate else None

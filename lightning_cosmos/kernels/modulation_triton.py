@@ -1,0 +1,119 @@
+"""A program takes a run of one frame's tokens, so that the frame's vectors and their gradients stay in registers."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_FORWARD_TOKENS = 7
+
+
+@triton.jit
+def _forward(
+    x, shift, scale, update, gate, out, moments, total, tokens, run, eps,
+    D: tl.constexpr, BLOCK: tl.constexpr, ADD: tl.constexpr,
+):  # fmt: skip
+    frame = tl.program_id(1).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < D
+    offset = tl.load(shift + frame * D + columns, inside, 0.0).to(tl.float32)
+    factor = 1 + tl.load(scale + frame * D + columns, inside, 0.0).to(tl.float32)
+    if ADD:
+        opening = tl.load(gate + frame * D + columns, inside, 0.0).to(tl.float32)
+    first = tl.program_id(0) * run
+    for token in tl.range(first, tl.minimum(first + run, tokens), num_stages=3 if BLOCK <= 2048 else 1):
+        row = frame * tokens + token
+        at = row * D + columns
+        value = tl.load(x + at, inside, 0.0).to(tl.float32)
+        if ADD:  # rounded first, because the backward pass normalises the stored value
+            stored = (value + opening * tl.load(update + at, inside, 0.0).to(tl.float32)).to(total.dtype.element_ty)
+            tl.store(total + at, stored, inside)
+            value = stored.to(tl.float32)
+        mean = tl.sum(value) / D
+        centred = tl.where(inside, value - mean, 0.0)
+        inverse = tl.rsqrt(tl.sum(centred * centred) / D + eps)
+        tl.store(out + at, centred * inverse * factor + offset, inside)
+        tl.store(moments + 2 * row, mean)
+        tl.store(moments + 2 * row + 1, inverse)
+
+
+@triton.jit
+def _backward(
+    d_out, d_sum, x, moments, scale, update, gate, partial, d_x, d_update, tokens, run,
+    D: tl.constexpr, BLOCK: tl.constexpr, ADD: tl.constexpr,
+):  # fmt: skip
+    frame = tl.program_id(1).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < D
+    factor = 1 + tl.load(scale + frame * D + columns, inside, 0.0).to(tl.float32)
+    if ADD:
+        opening = tl.load(gate + frame * D + columns, inside, 0.0).to(tl.float32)
+    d_shift = tl.zeros([BLOCK], tl.float32)
+    d_scale = tl.zeros([BLOCK], tl.float32)
+    d_gate = tl.zeros([BLOCK], tl.float32)
+    first = tl.program_id(0) * run
+    for token in tl.range(first, tl.minimum(first + run, tokens), num_stages=3 if BLOCK <= 2048 else 1):
+        row = frame * tokens + token
+        at = row * D + columns
+        inverse = tl.load(moments + 2 * row + 1)
+        normalised = (tl.load(x + at, inside, 0.0).to(tl.float32) - tl.load(moments + 2 * row)) * inverse
+        incoming = tl.load(d_out + at, inside, 0.0).to(tl.float32)
+        d_shift += incoming
+        d_scale += incoming * normalised
+        incoming *= factor
+        gradient = inverse * (incoming - (tl.sum(incoming) + normalised * tl.sum(incoming * normalised)) / D)
+        gradient += tl.load(d_sum + at, inside, 0.0).to(tl.float32)
+        tl.store(d_x + at, gradient, inside)
+        if ADD:
+            d_gate += gradient * tl.load(update + at, inside, 0.0).to(tl.float32)
+            tl.store(d_update + at, gradient * opening, inside)
+    sums = partial + (frame * tl.num_programs(0) + tl.program_id(0)) * (3 if ADD else 2) * D + columns
+    tl.store(sums, d_shift, inside)
+    tl.store(sums + D, d_scale, inside)
+    if ADD:
+        tl.store(sums + 2 * D, d_gate, inside)
+
+
+def _options(x: Tensor, update: Tensor | None) -> dict[str, int]:
+    block = triton.next_power_of_2(x.shape[-1])
+    return {"D": x.shape[-1], "BLOCK": block, "ADD": update is not None, "num_warps": min(16, max(1, block // 256))}
+
+
+def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
+def forward(
+    x: Tensor,
+    shift: Tensor,
+    scale: Tensor,
+    update: Tensor | None,
+    gate: Tensor | None,
+    eps: float,
+    out: Tensor,
+    moments: Tensor,
+    total: Tensor | None = None,
+) -> None:
+    B, T, N, _ = x.shape
+    inputs = _dense(x, shift, scale, update, gate)
+    with torch.cuda.device_of(x):
+        grid = (triton.cdiv(N, _FORWARD_TOKENS), B * T)
+        _forward[grid](*inputs, out, moments, total, N, _FORWARD_TOKENS, eps, **_options(x, update))
+
+
+def backward(
+    d_out: Tensor,
+    d_sum: Tensor,
+    x: Tensor,
+    moments: Tensor,
+    scale: Tensor,
+    update: Tensor | None,
+    gate: Tensor | None,
+    partial: Tensor,
+    d_x: Tensor,
+    d_update: Tensor | None = None,
+) -> None:
+    (B, T, N, _), runs = x.shape, partial.shape[2]
+    inputs = _dense(d_out, d_sum, x, moments, scale, update, gate)
+    with torch.cuda.device_of(x):
+        _backward[(runs, B * T)](*inputs, partial, d_x, d_update, N, triton.cdiv(N, runs), **_options(x, update))
