@@ -87,6 +87,7 @@ except SystemExit as stop:
     stopped = [stop.code, load_metrics(run)[-1]["global_step"]]
 LiveView.every_n_impl = lambda *_: None
 train(16)
+train(first_steps)  # going back to an earlier cell loses nothing
 """
 
 
