@@ -26,14 +26,18 @@ def peer(*args: Any, **kwargs: Any) -> Result:
         return pool.submit(_peer_process, *args, **kwargs).result()
 
 
+FP8 = {"model.fp8": True, "data.batch_size": 8, "trainer.accumulate_grad_batches": 4}
+SELECTIVE = {"model.activation_checkpointing": "selective"}
+
 # Each case, and the peer that it is compared with.
 CASES: dict[str, tuple[Callable[[], Result], str | None]] = {
     "eager-diffusers": (lambda: peer(REFERENCE, 3, 10, compile=False, checkpointing=False, lora=False, steps=2), None),
     "diffusers": (lambda: peer(REFERENCE, 5, 6, compile=True, checkpointing=False, lora=False), None),
     "reference": (lambda: time_fit(REFERENCE, {}), "diffusers"),
-    "fp8": (lambda: time_fit(REFERENCE, {"model.fp8": True}), "diffusers"),
+    "fp8": (lambda: time_fit(REFERENCE, FP8), "diffusers"),
     "long-diffusers": (lambda: peer(LONG_CLIP, 1, 1, compile=True, checkpointing=True, lora=True), None),
     "long": (lambda: time_fit(LONG_CLIP, {}, window=2, windows=2), "long-diffusers"),
+    "long-selective": (lambda: time_fit(LONG_CLIP, SELECTIVE, window=2, windows=2), "long-diffusers"),
     "long-full": (lambda: time_fit(LONG_CLIP_FULL, {}, window=2, windows=2), None),
 }
 

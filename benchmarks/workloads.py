@@ -64,7 +64,7 @@ def time_fit(workload: Workload, options: Mapping[str, Any], window: int = 3, wi
             try:
                 for line in process.stdout:
                     print(line, end="", file=sys.stderr)
-                    if line.startswith("Iteration 1: hit"):
+                    if line.startswith("Iteration 1: "):
                         first_step = time.monotonic() - began
                     if "per iteration" in line and int(line.split()[1].rstrip(":")) >= window * (windows + 1):
                         time.sleep(0.3)  # for the rest of the row

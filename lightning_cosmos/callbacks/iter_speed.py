@@ -94,7 +94,7 @@ class IterSpeed(PauseAware, WindowedCallback):
             self._hits += 1
             seconds = self._training_seconds(trainer)
             if trainer.is_global_zero and self.interval(trainer):
-                hits = f"hit counter {self._hits}/{self.hit_thres}"
+                hits = f"warm-up, hit counter {self._hits}/{self.hit_thres}"
                 log.info(f"Iteration {iteration}: {hits}{_loss_text(trainer, outputs)}, {seconds:.2f} s")
             self._restart_clock(iteration)
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
@@ -128,7 +128,7 @@ class IterSpeed(PauseAware, WindowedCallback):
         emit(trainer, row, iteration)
         if not trainer.is_global_zero:
             return
-        rate = f"{speed:.3g} s per iteration, {samples / seconds:.4g} samples/s"
+        rate = f"{speed:.3g} s per iteration, {samples / seconds:,.{0 if samples > 100 * seconds else 2}f} samples/s"
         log.info(f"Iteration {iteration}: {rate}{_loss_text(trainer, outputs)}")
         if self.save_dir and (iteration // self.interval(trainer)) % self.save_every_log_n == 0:
             path = storage.join(self.save_dir, "IterSpeed", f"{contracts.iteration_name(iteration)}.yaml")

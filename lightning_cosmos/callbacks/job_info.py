@@ -9,12 +9,11 @@ import torch
 import yaml
 from lightning.pytorch import LightningModule, Trainer
 
-import lightning_cosmos
 from lightning_cosmos import storage, uploads
 from lightning_cosmos.callbacks.every_n import ScopedCallback
 from lightning_cosmos.redaction import redact
 
-_PACKAGES = ("torch", "lightning", "triton", "diffusers", "transformers", "torchao", "av", "wandb")
+_PACKAGES = ("lightning_cosmos", "torch", "lightning", "triton", "diffusers", "transformers", "torchao", "av", "wandb")
 _VARIABLES = (
     "SLURM_JOB_ID",
     "SLURM_JOB_NAME",
@@ -57,7 +56,7 @@ class JobInfo(ScopedCallback):
 
 
 def _describe_job(trainer: Trainer) -> dict[str, Any]:
-    info: dict[str, Any] = {"lightning_cosmos": lightning_cosmos.__version__, "python": platform.python_version()}
+    info: dict[str, Any] = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             info[package] = metadata.version(package)

@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints.format import FORMAT_VERSION, VERSION_KEY, Progress, write_file
@@ -17,7 +17,7 @@ T = TypeVar("T")
 DEFAULT_TIMEOUT = 120.0
 
 
-class _Attempt:
+class _Attempt(Generic[T]):
     def __init__(self, job: Callable[[Progress], T]) -> None:
         self.moved_at = time.monotonic()
         self.cancelled = False

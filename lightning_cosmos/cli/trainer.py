@@ -21,9 +21,9 @@ class RunTrainer(Trainer):
         saver = next((c for c in self.checkpoint_callbacks if isinstance(c, Checkpointer)), None)
         return (saver or Checkpointer()).folders(self)
 
-    def fit(self, model: LightningModule, *args: Any, ckpt_path: Any = None, **kwargs: Any) -> None:  # type: ignore[override]
+    def fit(self, model: LightningModule, *args: Any, **kwargs: Any) -> None:
         if self.fast_dev_run:  # type: ignore[attr-defined]
-            return super().fit(model, *args, ckpt_path=ckpt_path, **kwargs)
+            return super().fit(model, *args, **kwargs)
         root, (folder, fallback) = self.default_root_dir, self.checkpoint_folders()
         with ExitStack() as stack:
             if self.is_global_zero:
@@ -35,9 +35,9 @@ class RunTrainer(Trainer):
                 run_folder.refuse_settled(earlier or {}, self.run_config, root)
             if self.is_global_zero:
                 self._record_config(earlier is None, changed if own else {}, bool(changed))
-            ckpt_path = ckpt_path or (folder if own else self.run_config.get("ckpt_path"))
-            self.resuming = ckpt_path is not None
-            super().fit(model, *args, ckpt_path=ckpt_path, **kwargs)
+            start = kwargs.get("ckpt_path") or (folder if own else self.run_config.get("ckpt_path"))
+            self.resuming = start is not None
+            super().fit(model, *args, **{**kwargs, "ckpt_path": start})
 
     def _record_config(self, is_new: bool, resumed_changes: dict[str, tuple[Any, Any]], changed: bool) -> None:
         if is_new:

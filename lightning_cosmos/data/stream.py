@@ -86,4 +86,4 @@ class Stream:
         return max(0, math.ceil(self.passes(step)) - 1)
 
     def steps_for(self, epochs: int) -> int:
-        return bisect.bisect_left(range(1 << 48), epochs, lo=self.start.step, key=self.passes)
+        return bisect.bisect_left(range(1 << 48), Fraction(epochs), lo=self.start.step, key=self.passes)

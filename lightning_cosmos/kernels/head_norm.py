@@ -56,9 +56,9 @@ def _backward_outputs(d_parts: list[Tensor], packed: Tensor, weights: Tensor, ro
 def _backward(d_parts: list[Tensor], packed: Tensor, weights: Tensor, rope: Tensor | None) -> list[Tensor]:
     from lightning_cosmos.kernels.head_norm_triton import backward
 
-    outputs = _backward_outputs(d_parts, packed, weights, rope)
-    backward(d_parts, packed, weights, rope, *outputs, EPS, TOKENS_PER_PROGRAM)
-    return outputs
+    d_packed, partial = _backward_outputs(d_parts, packed, weights, rope)
+    backward(d_parts, packed, weights, rope, d_packed, partial, EPS, TOKENS_PER_PROGRAM)
+    return [d_packed, partial]
 
 
 _forward.register_fake(_forward_outputs)

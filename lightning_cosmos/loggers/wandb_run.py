@@ -103,7 +103,7 @@ class WandbRunLogger(WandbLogger):
 
     @property
     def experiment(self) -> Any:
-        if self._run is None and rank_zero_only.rank == 0:
+        if self._run is None and rank_zero_only.rank == 0:  # type: ignore[attr-defined]
             self._start()
         return super().experiment
 
