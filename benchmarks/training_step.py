@@ -5,6 +5,7 @@ python -m benchmarks.training_step [CASE ...]
 
 import argparse
 import multiprocessing
+import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -27,7 +28,7 @@ def peer(*args: Any, **kwargs: Any) -> Result:
 
 
 FP8 = {"model.fp8": True, "data.batch_size": 8, "trainer.accumulate_grad_batches": 4}
-SELECTIVE = {"model.activation_checkpointing": "selective"}
+RECOMPUTE_ALL = {"model.activation_checkpointing": True}
 
 # Each case, and the peer that it is compared with.
 CASES: dict[str, tuple[Callable[[], Result], str | None]] = {
@@ -37,7 +38,7 @@ CASES: dict[str, tuple[Callable[[], Result], str | None]] = {
     "fp8": (lambda: time_fit(REFERENCE, FP8), "diffusers"),
     "long-diffusers": (lambda: peer(LONG_CLIP, 1, 1, compile=True, checkpointing=True, lora=True), None),
     "long": (lambda: time_fit(LONG_CLIP, {}, window=2, windows=2), "long-diffusers"),
-    "long-selective": (lambda: time_fit(LONG_CLIP, SELECTIVE, window=2, windows=2), "long-diffusers"),
+    "long-recompute": (lambda: time_fit(LONG_CLIP, RECOMPUTE_ALL, window=2, windows=2), "long-diffusers"),
     "long-full": (lambda: time_fit(LONG_CLIP_FULL, {}, window=2, windows=2), None),
 }
 
@@ -45,7 +46,14 @@ CASES: dict[str, tuple[Callable[[], Result], str | None]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"by default all of: {', '.join(CASES)}")
-    results = {name: CASES[name][0]() for name in parser.parse_args().cases or CASES}
+    results = {}
+    for name in parser.parse_args().cases or CASES:
+        try:
+            results[name] = CASES[name][0]()
+        except RuntimeError as error:  # out of memory, say; the other cases still count
+            print(f"{name} failed: {str(error)[:200]}")
+        else:
+            print(name, results[name], file=sys.stderr)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     print("| Case | samples/s | x peer | peak GiB | MFU | data wait | first step, s |\n|-|-|-|-|-|-|-|")
     for name, result in results.items():

@@ -27,13 +27,14 @@ def saves_fsdp1_shards(strategy: Strategy) -> bool:
 def run_validation(trainer: Trainer) -> None:
     """Run the validation loop from inside a training hook."""
     connector, stage = trainer._logger_connector, trainer.state.stage
-    position = connector._first_loop_iter
-    loop = trainer.fit_loop.epoch_loop.val_loop
+    position, epoch_loop = connector._first_loop_iter, trainer.fit_loop.epoch_loop
+    loop, logging_step = epoch_loop.val_loop, epoch_loop._batches_that_stepped
+    epoch_loop._batches_that_stepped = trainer.global_step  # what the module logs joins this iteration's row
     loop.restarting = False  # or, after a resume, it would skip the batches of the last finished validation
     trainer.validating = True
     loop.run()
     trainer.state.stage = stage
-    connector._first_loop_iter = position
+    connector._first_loop_iter, epoch_loop._batches_that_stepped = position, logging_step
 
 
 def stop_at_step(trainer: Trainer, step: int) -> None:
@@ -49,6 +50,11 @@ def continue_endless_epoch(trainer: Trainer) -> None:
     progress.reset()
     progress.increment_by(trainer.global_step * trainer.accumulate_grad_batches)
     loop.epoch_loop._batches_that_stepped = trainer.global_step
+
+
+def set_epoch(trainer: Trainer, epoch: int) -> None:
+    """What `trainer.current_epoch` says, and with it Lightning's own rows and file names."""
+    trainer.fit_loop.epoch_progress.current.completed = epoch
 
 
 def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:

@@ -31,7 +31,9 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.parametrize("package", ["callbacks", "checkpoints", "data", "diffusion", "loggers", "modules", "networks", "parallel"])
+@pytest.mark.parametrize(
+    "package", ["callbacks", "checkpoints", "data", "diffusion", "loggers", "modules", "networks", "parallel"]
+)
 def test_everything_public_is_in_the_manual(package):
     manual = "".join(page.read_text() for page in PAGES)
     assert [name for name in importlib.import_module(f"lightning_cosmos.{package}").__all__ if name not in manual] == []

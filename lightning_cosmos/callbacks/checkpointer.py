@@ -22,6 +22,7 @@ from lightning_cosmos.checkpoints.saver import BackgroundSaver
 from lightning_cosmos.checkpoints.signals import StopRequests
 from lightning_cosmos.checkpoints.write import DEFAULT_TIMEOUT, copy_checkpoint
 from lightning_cosmos.console import log
+from lightning_cosmos.data.workers import shield_worker
 from lightning_cosmos.errors import RunError, brief, require
 
 _RNG_KEY = "cosmos_rng_states"
@@ -68,6 +69,7 @@ class Checkpointer(EveryN, Checkpoint):
         self._saved = 0  # the iteration of the latest save, or of the start
         self._owed = False  # a save was put off because its step was unstable
         self._prepared = False
+        self._stop_put_off = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_saver": None, "_stop": None}
@@ -78,6 +80,7 @@ class Checkpointer(EveryN, Checkpoint):
         return folder, find.fallback_for(folder, self.fallback_dir)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require(isinstance(trainer, Trainer), "Checkpointer needs `lightning.pytorch`, not `pytorch_lightning`.")
         strategy = trainer.strategy
         foreign_shards = isinstance(strategy, ModelParallelStrategy) and not hasattr(strategy, "saves_shards")
         require(
@@ -109,6 +112,12 @@ class Checkpointer(EveryN, Checkpoint):
         self._saved, self._owed, self._prepared = trainer.global_step, False, False
         ranks = Ranks(alone=trainer.world_size == 1)
         self._saver.damaged = find.damaged_after(self.folders(trainer)[0], trainer.global_step, ranks)
+        loader = trainer.train_dataloader
+        if getattr(loader, "num_workers", 0) and loader.worker_init_fn is not shield_worker and trainer.is_global_zero:  # type: ignore[union-attr]
+            log.warning(
+                "a SIGTERM to the whole job would end the loader's workers before the run can save, unless their "
+                "worker_init_fn is or calls lightning_cosmos.data.shield_worker."
+            )
         if self._stop and (number := self._stop.agreed()):  # nothing is new, so nothing needs saving
             self._stop.exit(number)
 
@@ -120,8 +129,12 @@ class Checkpointer(EveryN, Checkpoint):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        stop, self._stop_put_off = trainer.should_stop or self._stop_put_off, False
         if trainer.global_step == self._iteration:
+            if stop and pl_module.automatic_optimization:  # half a step, as `max_time` leaves, cannot be saved
+                trainer.should_stop, self._stop_put_off = False, True
             return
+        trainer.should_stop = stop
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
         if self._stop and (number := self._stop.agreed()):
             if self._save_and_wait(trainer) is None and trainer.is_global_zero:

@@ -4,6 +4,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from lightning_cosmos import sharding
 from lightning_cosmos.callbacks.every_n import EveryN
 from lightning_cosmos.callbacks.grad_clip import GradClip
 from lightning_cosmos.callbacks.window import across_ranks, as_scalar, to_floats
@@ -82,7 +83,13 @@ class DivergenceGuard(EveryN):
         self.streak(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.streak(trainer)
+        if self.streak(trainer):
+            broken = any(not sharding.local(parameter).isfinite().all() for parameter in pl_module.parameters())
+            if across_ranks(trainer, [broken])[0]:
+                raise RunError(
+                    f"The weights are no longer finite after {self._streak} unstable steps, so they are not saved. "
+                    "Lower the learning rate, and keep GradClip's force_finite on."
+                )
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[_STATE_KEY] = self._streak

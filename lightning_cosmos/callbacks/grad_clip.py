@@ -76,9 +76,9 @@ class GradClip(WindowedCallback):
             return
         norm, self.last_nonfinite = result
         modality = next(iter(self._modalities)) if len(self._modalities) == 1 else None
-        share = 1 / trainer.world_size  # every rank records the same step
-        self._window.add(modality or "other", norm, share)
-        self._window.add("nonfinite", self.last_nonfinite, share)
+        if trainer.is_global_zero:  # every rank has the same figures
+            self._window.add(modality or "other", norm)
+            self._window.add("nonfinite", self.last_nonfinite)
 
     def clip(self, optimizer: Optimizer, device: torch.device) -> tuple[Tensor, Tensor] | None:
         """Returns the norm before clipping, and 1 or 0 for whether any entry was not finite."""

@@ -1,6 +1,7 @@
 import json
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
@@ -112,11 +113,11 @@ class LossRecord(WindowedCallback):
             f"{prefix}/unstable_count": round(_overall(totals, "loss").nonfinite),
             "iteration": iteration,
             "sample_counter": self._samples_before,
-            # An endless stream is one Lightning epoch, so its data module counts the passes itself.
-            "epoch": getattr(trainer.datamodule, "stream_epoch", trainer.current_epoch),  # type: ignore[attr-defined]
+            "epoch": trainer.current_epoch,
         }
         if replaced := round(totals["replaced"].sum):
             row[f"data{self._tag}/replaced_samples"] = replaced
+        _forget_absent(trainer, f"{prefix}/loss", row)
         emit(trainer, row, iteration)
         windows = iteration // self.interval(trainer)
         if self.save_dir and trainer.is_global_zero and windows % self.save_every_log_n == 0:
@@ -160,10 +161,17 @@ class LossRecord(WindowedCallback):
             row["val/unstable_count"] = unstable
         if not row:
             return
+        _forget_absent(trainer, "val/loss", row)
         iteration = trainer.global_step if trainer.state.fn == TrainerFn.FITTING else self._iteration
         emit(trainer, row, iteration)
         if trainer.is_global_zero:
             log.info(f"Iteration {iteration}: validation loss {row.get('val/loss', float('nan')):.5g}")
+
+
+def _forget_absent(trainer: Trainer, key: str, row: dict[str, float]) -> None:
+    """After a window with no finite loss, monitors and the progress bar must not go on seeing an old, healthy one."""
+    if key not in row and key in trainer.callback_metrics:
+        trainer.callback_metrics[key] = torch.tensor(float("nan"))
 
 
 def _overall(totals: dict[str, Total], loss: str) -> Total:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lightning_cosmos import internals, sharding
 from lightning_cosmos.callbacks.every_n import ScopedCallback
 from lightning_cosmos.checkpoints.format import EMA_KEY
+from lightning_cosmos.console import log
 from lightning_cosmos.errors import require
 
 
@@ -44,6 +45,8 @@ class PowerEMA(ScopedCallback):
         self._backup: dict[str, Tensor] | None = None  # set while the average is applied
         self._key = EMA_KEY
         self._applies = True
+        self._averaged_module = 0
+        self._saw_checkpoint = False
 
     def beta(self, iteration: int) -> float:
         """The decay for the update with this zero-based number."""
@@ -54,18 +57,25 @@ class PowerEMA(ScopedCallback):
         # Of several averages, the first is the one that is used; the others are only stored.
         index = [callback for callback in trainer.callbacks if isinstance(callback, PowerEMA)].index(self)  # type: ignore[attr-defined]
         self._key, self._applies = (f"{EMA_KEY}_{index}", False) if index else (EMA_KEY, True)
-        if stage == "fit" and (trainer.global_step == 0 or trainer.global_step != self._iteration):
+        new_run = stage == "fit" and (trainer.global_step == 0 or trainer.global_step != self._iteration)
+        if new_run or self._averaged_module != id(pl_module):
             self._average = {}
+        self._averaged_module, self._saw_checkpoint = id(pl_module), False
         self.resources.callback(self._restore, pl_module)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._average, self._loaded = {}, checkpoint.get(self._key)
+        self._saw_checkpoint = True
 
     def _adopt_loaded(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        loaded, self._loaded = self._loaded, None
+        if trainer.ckpt_path and not self._saw_checkpoint:  # Lightning shows callbacks no weights-only checkpoint
+            self._average, self._saw_checkpoint = {}, True
+        if (loaded := self._loaded) is None:
+            return
+        self._loaded = None
         group = sharding.flat_shard_group(trainer.model)
-        for name, parameter in _parameters(pl_module).items() if loaded else ():
-            if loaded and name in loaded:
+        for name, parameter in _parameters(pl_module).items():
+            if name in loaded:
                 part = sharding.local_part(loaded[name], parameter)
                 if group is not None:
                     start = sum(_gather(parameter.numel(), group)[: group.rank()])
@@ -75,6 +85,10 @@ class PowerEMA(ScopedCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._adopt_loaded(trainer, pl_module)
         self._iteration = trainer.global_step
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._loaded is not None:  # the run had finished already, so training never started
+            self.on_train_start(trainer, pl_module)
 
     def _catch_up(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Called by every hook that reads the average, so that the order of callbacks does not matter."""
@@ -133,6 +147,8 @@ class PowerEMA(ScopedCallback):
     @contextmanager
     def applied(self, module: nn.Module) -> Iterator[None]:
         """Inside, the module has the averaged weights."""
+        if not self._average:
+            log.warning("PowerEMA has no average in this process, so the module keeps its own weights.")
         outermost = self._backup is None
         self._apply(module)
         try:

@@ -1,6 +1,7 @@
 """Listing, verifying and pruning the checkpoints of a folder."""
 
 import json
+import os
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -130,6 +131,9 @@ def find_checkpoint(folder: storage.Location, *, fallback_dir: storage.Location 
     """
     folders = [storage.join(folder, FOLDER), storage.normalize(folder)]
     fallbacks = [fallback_for(place, fallback_dir) for place in folders]
+    if storage.is_local(folder) and not os.path.exists(folders[1]) and (left := list_checkpoints(*fallbacks)):
+        log.warning(f"{folder} does not exist, so {left[0].path}, which a run there left behind, is not used.")
+        return None
     return newest_good([*folders, *fallbacks], Ranks(alone=True))
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints import find
-from lightning_cosmos.checkpoints.format import check_version, read_file
+from lightning_cosmos.checkpoints.format import VERSION_KEY, check_version, read_file
 from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.checkpoints.shards import META_FILE, ShardedTensor, Share, attach_shards, map_leaves
 from lightning_cosmos.checkpoints.write import write_checkpoint
@@ -47,12 +47,16 @@ class VerifiedCheckpointIO(CheckpointIO):
                 raise InputError(f"There is no checkpoint at {path}. Give a checkpoint, or a run folder that has one.")
             find.verify(path, ranks)
         self.loaded = found = found or path
+        if not all(ranks.each(lambda: storage.exists(found))):
+            raise RunError(f"Not every rank can see {found}. Copy it to a folder that all machines share.")
         sharded = find.is_sharded(found)
         checkpoint = read_file(storage.join(found, META_FILE) if sharded else found, weights_only)
-        if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+        if not isinstance(checkpoint, dict) or not checkpoint.keys() & {"state_dict", VERSION_KEY}:
             raise InputError(f"{found} is not a training checkpoint. Released weights go in --model.pretrained.")
         check_version(checkpoint, found)
-        if ranks.rank == 0:
+        if "state_dict" not in checkpoint:  # bare weights, which a spawned process hands back to its parent
+            del checkpoint[VERSION_KEY]
+        elif ranks.rank == 0:
             log.info(f"Loading {found}")
         return attach_shards(checkpoint, found) if sharded else checkpoint
 

@@ -1,5 +1,3 @@
-from lightning.pytorch import Callback, LightningModule, Trainer
-
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints import find
 from lightning_cosmos.cli.wiring import CosmosCLI
@@ -10,24 +8,14 @@ from lightning_cosmos.redaction import redact
 _NOTES = "Train a model. Running the same command again resumes it. For example: cosmos fit --config quickstart"
 
 
-class _Announce(Callback):
-    trained = False
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.trained = True
-        if trainer.global_step and trainer.is_global_zero:
-            log.info(f"Resuming from iteration {trainer.global_step}")
-
-
 def main(argv: list[str]) -> int:
     cli = CosmosCLI(argv, "fit", _NOTES)
-    trainer, announce = cli.trainer, _Announce()
-    trainer.callbacks.insert(0, announce)  # type: ignore[attr-defined]
+    trainer = cli.trainer
     trainer.fit(cli.model, datamodule=cli.datamodule)
     if not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
         return 0
     root = storage.normalize(trainer.default_root_dir)
-    if announce.trained:
+    if trainer.has_trained:
         log.info(f"Finished at iteration {trainer.global_step}.")
     else:
         log.info(f"This run has already finished, at iteration {trainer.global_step}. To go on, raise its limit.")

@@ -46,6 +46,8 @@ def _explain(error: BaseException) -> str | None:
     if kind == "MisconfigurationException" and any(word in str(error).lower() for word in ("gpu", "cuda")):
         remedy = "Try --trainer.accelerator cpu, or --config quickstart."
         return f"This config needs a GPU that is not there ({brief(error)}).\n{remedy}"
+    if str(error).startswith("Error(s) in loading state_dict"):
+        return f"The checkpoint does not fit this model ({brief(error)}).\nUndo the change, or use another run folder."
     if kind == "MisconfigurationException" or isinstance(error, OSError | ModuleNotFoundError):
         return brief(error)
     return None
@@ -58,6 +60,8 @@ def main(argv: list[str] | None = None) -> int:
     if command in ("-h", "--help", "--version"):
         print(f"lightning_cosmos {__version__}" if command == "--version" else _help())
         return 0
+    if "" not in sys.path:
+        sys.path.append("")  # so that a config can name a class in the current folder
     try:
         if command not in COMMANDS:
             nearest = difflib.get_close_matches(command, COMMANDS, 1) or ["--help"]

@@ -109,14 +109,17 @@ def refuse_settled(earlier: Mapping[str, Any], present: Mapping[str, Any], folde
             )
 
 
+def config_bytes(config: Mapping[str, Any]) -> bytes:
+    return yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True).encode()
+
+
 def store_config(folder: str, config: Mapping[str, Any], replaces_another: bool) -> None:
     path = storage.join(folder, CONFIG_FILE)
-    text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True).encode()
     kept = storage.join(folder, f"config.before-{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 1000:03d}.yaml")
     try:
         if replaces_another:
             persist(lambda _: storage.copy(path, kept), 5)
-        persist(lambda _: storage.write_bytes(path, text), 5)
+        persist(lambda _: storage.write_bytes(path, config_bytes(config)), 5)
     except RunError as error:
         raise RunError(f"Cannot write to {redact(folder)} ({error}). Check that it exists and allows it.") from error
 

@@ -2,26 +2,31 @@ import os
 from contextlib import ExitStack
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_cosmos import storage, uploads
 from lightning_cosmos.callbacks import Checkpointer
 from lightning_cosmos.checkpoints import find
+from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.cli import run_folder
 from lightning_cosmos.console import log
+from lightning_cosmos.errors import require
 
 
 class RunTrainer(Trainer):
     """Lightning's Trainer, whose `fit` first claims the run folder and resumes what it finds there."""
 
     run_config: dict[str, Any]
+    changed_options: dict[str, tuple[Any, Any]]  # since the start that this one resumes
     resuming = False
+    has_trained = False
 
     def checkpoint_folders(self) -> tuple[str, str]:
         saver = next((c for c in self.checkpoint_callbacks if isinstance(c, Checkpointer)), None)
         return (saver or Checkpointer()).folders(self)
 
     def fit(self, model: LightningModule, *args: Any, **kwargs: Any) -> None:
+        self.changed_options, self.has_trained = {}, False
         if self.fast_dev_run:  # type: ignore[attr-defined]
             return super().fit(model, *args, **kwargs)
         root, (folder, fallback) = self.default_root_dir, self.checkpoint_folders()
@@ -30,22 +35,67 @@ class RunTrainer(Trainer):
                 stack.enter_context(run_folder.locked(root))
             earlier = run_folder.stored_config(root)
             own = bool(find.list_checkpoints(folder, *([fallback] if earlier else [])))
-            changed = run_folder.changes(earlier, self.run_config) if earlier else {}
-            if own:
-                run_folder.refuse_settled(earlier or {}, self.run_config, root)
-            if self.is_global_zero:
-                self._record_config(earlier is None, changed if own else {}, bool(changed))
+            if earlier and own:
+                run_folder.refuse_settled(earlier, self.run_config, root)
+                self.changed_options = run_folder.changes(earlier, self.run_config)
+            else:
+                self._start_anew(earlier, fallback)
             start = kwargs.get("ckpt_path") or (folder if own else self.run_config.get("ckpt_path"))
             self.resuming = start is not None
             super().fit(model, *args, **{**kwargs, "ckpt_path": start})
 
-    def _record_config(self, is_new: bool, resumed_changes: dict[str, tuple[Any, Any]], changed: bool) -> None:
-        if is_new:
-            run_folder.set_aside(self.checkpoint_folders()[1])
-        if is_new or changed:
-            run_folder.store_config(self.default_root_dir, self.run_config, replaces_another=changed)
-        for key, (before, now) in list(resumed_changes.items())[:10]:
+    def _start_anew(self, earlier: dict[str, Any] | None, fallback: str) -> None:
+        root = self.default_root_dir
+        if earlier:
+            before = run_folder.flatten(earlier).get("checkpoint.dirpath") or storage.join(root, find.FOLDER)
+            require(
+                not find.list_checkpoints(before),
+                f"--checkpoint.dirpath has changed, and this run's checkpoints are in {before}. Set it back, or move "
+                "them to the new place.",
+            )
+        if self.is_global_zero and earlier is None:
+            run_folder.set_aside(fallback)
+        if self.is_global_zero and earlier != self.run_config:
+            run_folder.store_config(root, self.run_config, replaces_another=earlier is not None)
+
+
+class RunRecord(Callback):
+    """The part of a `RunTrainer`'s bookkeeping that needs the other ranks, or the restored state."""
+
+    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
+        require(
+            len(set(Ranks(alone=trainer.world_size == 1).each(lambda: trainer.resuming))) == 1,
+            f"Only some ranks see a checkpoint for {trainer.default_root_dir}. All machines must share the run folder "
+            "and --checkpoint.fallback_dir.",
+        )
+
+    def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        self._configured = _optimizer_settings(trainer)
+        for logger in trainer.loggers:
+            logger.log_hyperparams(trainer.run_config)
+
+    def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        changed, root = trainer.changed_options, trainer.default_root_dir
+        of_model = [f"--{key}" for key in changed if key.startswith("model.")]
+        require(
+            not of_model or self._configured == _optimizer_settings(trainer),
+            f"{', '.join(of_model)} changed, but the checkpoint has put this module's optimizer back as it was. Undo "
+            "the change, or let CosmosModule make the optimizer.",
+        )
+        trainer.has_trained = True
+        if not trainer.is_global_zero or trainer.fast_dev_run:
+            return
+        if trainer.global_step:
+            log.info(f"Resuming from iteration {trainer.global_step}")
+        for key, (before, now) in list(changed.items())[:10]:
             log.info(f"Changed since the last start: --{key} from {before} to {now}")
+        if changed:  # only now, so that a start that fails leaves the working config in place
+            run_folder.store_config(root, trainer.run_config, replaces_another=True)
         if slurm_logs := os.environ.get("SLURM_LOG_DIR"):
-            config = storage.read_bytes(storage.join(self.default_root_dir, run_folder.CONFIG_FILE))
-            uploads.put(storage.join(slurm_logs, run_folder.CONFIG_FILE), config)
+            uploads.put(storage.join(slurm_logs, run_folder.CONFIG_FILE), run_folder.config_bytes(trainer.run_config))
+
+
+def _optimizer_settings(trainer: Trainer) -> list[tuple[Any, ...]]:
+    """Those that a schedule does not move."""
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    return [(group.get("initial_lr", group.get("lr")), group.get("weight_decay"), group.get("eps")) for group in groups]

@@ -16,11 +16,15 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import TorchCheckpointIO
 
-from lightning_cosmos import callbacks
+from lightning_cosmos import callbacks, storage
+from lightning_cosmos.checkpoints import VerifiedCheckpointIO
+from lightning_cosmos.checkpoints.find import FOLDER
 from lightning_cosmos.cli import parse_errors
 from lightning_cosmos.cli.config_files import read_config
-from lightning_cosmos.cli.trainer import RunTrainer
+from lightning_cosmos.cli.run_folder import CONFIG_FILE
+from lightning_cosmos.cli.trainer import RunRecord, RunTrainer
 from lightning_cosmos.console import log
 from lightning_cosmos.errors import InputError, require
 from lightning_cosmos.loggers import JSONLLogger, WandbRunLogger
@@ -52,6 +56,7 @@ _TRAINER_DEFAULTS = {
     "devices": 1,
     "log_every_n_steps": 10,
     "num_sanity_val_steps": 0,
+    "check_val_every_n_epoch": None,  # so that EarlyStopping and ModelCheckpoint act after each validation
     "enable_model_summary": False,
     "inference_mode": False,  # FSDP2 keeps gathered tensors between passes
 }
@@ -112,6 +117,13 @@ class CosmosCLI(LightningCLI):
 
     def before_instantiate_classes(self) -> None:
         log.setLevel(self.config.log_level)
+        options = self.config.trainer
+        if str(options.default_root_dir).startswith("file://"):
+            options.default_root_dir = storage.normalize(options.default_root_dir)
+        require(
+            not str(options.strategy).startswith(("fsdp", "ddp_spawn", "ddp_fork")),
+            f"--trainer.strategy {options.strategy} is not supported here. Use --config fsdp or --config ddp.",
+        )
         self.plain_config = redact(yaml.safe_load(self.parser.dump(self.config, skip_unset=False)))
         if self.command != "fit":
             self.config.wandb = None
@@ -127,6 +139,8 @@ class CosmosCLI(LightningCLI):
             names.remove("checkpoint")
         extra = _listed(options.callbacks) if self.command == "fit" else []
         chosen = [made[name] for name in names if made[name] is not None]
+        if any(isinstance(callback, callbacks.GradClip) for callback in extra):  # two would clip twice
+            chosen = [callback for callback in chosen if not isinstance(callback, callbacks.GradClip)]
         # Before those that validate, draw and save, which must see the step complete.
         late = [c for c in chosen if isinstance(c, callbacks.Validation | callbacks.SamplePreview)]
         chosen = [*(c for c in chosen if c not in late), *extra, *late]
@@ -140,21 +154,15 @@ class CosmosCLI(LightningCLI):
         trainer = super().instantiate_trainer(callbacks=chosen, logger=loggers or False, enable_checkpointing=saves)
         assert isinstance(trainer, RunTrainer)
         trainer.run_config = self.plain_config
-        trainer.callbacks.insert(0, _LogConfig(self.plain_config))  # type: ignore[attr-defined]
+        if self.command == "fit":
+            trainer.callbacks.insert(0, RunRecord())  # type: ignore[attr-defined]
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            trainer.strategy.checkpoint_io = VerifiedCheckpointIO()
         return trainer
 
     def after_instantiate_classes(self) -> None:
         if isinstance(self.model, CosmosModule):
             self.model.configured_args = self.plain_config["model"].get("init_args", {})
-
-
-class _LogConfig(Callback):
-    def __init__(self, config: dict[str, Any]) -> None:
-        self.config = config
-
-    def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        for logger in trainer.loggers:
-            logger.log_hyperparams(self.config)
 
 
 def quiet_libraries() -> None:
@@ -189,6 +197,9 @@ def _with_checked_configs(args: Sequence[str], folder: Path) -> list[str]:
             copy = folder / f"{len(result)}.yaml"
             copy.write_text(_ascii_yaml(text), encoding="ascii")
             result += ["--config", str(copy)]
+        if storage.name(source) == CONFIG_FILE and storage.list_names(storage.join(storage.parent(source), FOLDER)):
+            # A run's own config means that run, even if the folder was copied or moved.
+            result.append(f"--trainer.default_root_dir={storage.parent(source)}")
     return result
 
 

@@ -215,7 +215,7 @@ class FolderDataModule(LightningDataModule):
                 trainer.limit_train_batches == 1.0
                 and isinstance(trainer.limit_train_batches, float)
                 or trainer.fast_dev_run,  # type: ignore[attr-defined]
-                "limit_train_batches cannot end an endless stream. Use max_steps or max_epochs.",
+                "limit_train_batches and overfit_batches cannot end an endless stream. Use max_steps or max_epochs.",
             )
             internals.continue_endless_epoch(trainer)
             if trainer.max_epochs is not None and trainer.max_epochs >= 0:
@@ -245,6 +245,8 @@ class FolderDataModule(LightningDataModule):
         return self._batches({kind: entries}).load(Request(kind, [Draw(n, n) for n in range(len(entries))]))
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if self._stream and self.trainer and self.trainer.training:
+            internals.set_epoch(self.trainer, self._stream.epoch(self.trainer.global_step + 1))
         for path, reason in batch.get(contracts.REPLACED, ()):
             if path not in self._failed:
                 self._failed.add(path)
@@ -255,10 +257,6 @@ class FolderDataModule(LightningDataModule):
                 f"data.max_failed_fraction ({self.max_failed_fraction}) allows. Check the disk or store, and the files."
             )
         return batch
-
-    @property
-    def stream_epoch(self) -> int:
-        return self._stream.epoch(self.trainer.global_step) if self._stream and self.trainer else 0
 
     def state_dict(self) -> dict[str, Any]:
         if self._stream is None or self.trainer is None:

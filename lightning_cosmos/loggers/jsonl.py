@@ -160,7 +160,9 @@ class JSONLLogger(Logger):
             kept = [row for row in rows if row[STEP] <= up_to_step]
             if up_to_step == 0 and len(kept) < len(rows):  # a new run in a used folder: no checkpoint vouches for it
                 stem = self._location.removesuffix(".jsonl")
-                uploads.put(f"{stem}.before-{time.strftime('%Y%m%d-%H%M%S')}.jsonl", encode(rows))
+                aside = f"{stem}.before-{time.strftime('%Y%m%d-%H%M%S')}.jsonl"
+                uploads.put(aside, encode(rows))
+                log.warning(f"this run starts at step 0, so the rows of an earlier one move to {redact(aside)}.")
             self._file = _LocalFile(path, kept)
         except OSError as error:
             spare = os.path.join(tempfile.mkdtemp(prefix="cosmos-"), TRAIN_FILE)

@@ -33,7 +33,7 @@ class CosmosModule(LightningModule):
         optimizer: Makes the optimizer from the parameters. By default AdamW as in Cosmos. Adam and AdamW run fused.
         scheduler: Makes a schedule from the optimizer. It advances with each optimizer step.
         compile: Compile the blocks, one by one, for training steps.
-        activation_checkpointing: Recompute each block in the backward pass. `selective` keeps attention's output.
+        activation_checkpointing: Recompute each block in the backward pass. `selective` keeps self-attention's output.
         fp8: Run a `CosmosDiT`'s large matrix products in FP8 in training. It pays only with `compile`.
         memory_format: The layout of 4D or 5D weights.
         init_from: Start a new run from the weights of a checkpoint, or of another run's newest.

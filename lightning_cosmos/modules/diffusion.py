@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_cosmos import contracts, internals
+from lightning_cosmos import contracts, internals, sharding
 from lightning_cosmos.contracts import Batch, derive_seed
 from lightning_cosmos.diffusion import Conditioning, Objective, RectifiedFlow
 from lightning_cosmos.diffusion import conditioning as conditioning_draws
@@ -16,7 +16,7 @@ from lightning_cosmos.modules.base import CosmosModule
 from lightning_cosmos.modules.sizes import check_size
 from lightning_cosmos.networks import CosmosDiT, LoRA, PixelTokenizer, TextEncoder, Tokenizer
 from lightning_cosmos.networks.encoder import PretrainedEncoder
-from lightning_cosmos.networks.lora import is_adapter
+from lightning_cosmos.networks.lora import Projection, is_adapter
 from lightning_cosmos.networks.pretrained import open_pretrained
 from lightning_cosmos.networks.sources import portable
 from lightning_cosmos.redaction import redact
@@ -80,6 +80,12 @@ class DiffusionModule(CosmosModule):
         if trainer and isinstance(self.net, CosmosDiT):
             self.net.init_seed = trainer.strategy.broadcast(self.net.init_seed)
         super().init_weights(device)
+        # Autocast would round frozen matrices to bf16 at every use. Doing it once halves their memory.
+        reloadable = self.lora and (self._base or not self.init_from and not self.pretrained)
+        if reloadable and trainer and trainer.precision == "bf16-mixed" and not sharding.fsdp_units(self):
+            for layer in self.net.modules():
+                if isinstance(layer, Projection):
+                    layer.weight.data = layer.weight.data.bfloat16()
 
     def load_start_weights(self) -> None:
         if self.pretrained and isinstance(self.net, CosmosDiT) and (self.lora or not self._resumes()):

@@ -35,7 +35,7 @@ def project_together(x: Tensor, *layers: Projection) -> Tensor:
     """Several equally wide projections of one input, side by side, as a single and larger matrix product."""
     weight = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight
     multiply = layers[0].training_product if torch.is_grad_enabled() else None
-    output = F.linear(x, weight) if multiply is None else multiply(x, weight)
+    output = F.linear(x, weight.to(x.dtype)) if multiply is None else multiply(x, weight)
     if all(layer.lora_A is None for layer in layers):
         return output
     parts = output.chunk(len(layers), dim=-1)

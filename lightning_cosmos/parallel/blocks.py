@@ -6,30 +6,28 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 Recompute = bool | Literal["selective"]
 
-
-def _keep_attention() -> Any:
-    """Attention is the dearest operation to recompute, and its output is no larger than the block's input."""
-    aten = torch.ops.aten
-    return create_selective_checkpoint_contexts(
-        [
-            aten._scaled_dot_product_cudnn_attention.default,
-            aten._scaled_dot_product_flash_attention.default,
-            aten._scaled_dot_product_efficient_attention.default,
-            aten._scaled_dot_product_flash_attention_for_cpu.default,
-        ]
-    )
+_ATTENTION = ("cudnn_attention", "flash_attention", "efficient_attention", "flash_attention_for_cpu")
 
 
-def _run(block: nn.Module, recompute: Recompute, *args: Any, **kwargs: Any) -> Any:
+def _keep_self_attention(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    """On long clips it is the dearest operation to recompute, and its output is no larger than the block's input."""
+    is_attention = str(operator) in {f"aten._scaled_dot_product_{name}.default" for name in _ATTENTION}
+    keep = is_attention and args[0].shape[-2] == args[1].shape[-2]
+    return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def _selective_contexts() -> Any:
+    return create_selective_checkpoint_contexts(_keep_self_attention)
+
+
+def _run(block: nn.Module, selective: bool, *args: Any, **kwargs: Any) -> Any:
     forward = type(block).forward
-    if recompute == "selective":
-        return checkpoint(forward, block, *args, use_reentrant=False, context_fn=_keep_attention, **kwargs)
-    if recompute:
-        return checkpoint(forward, block, *args, use_reentrant=False, **kwargs)
+    if selective:
+        return checkpoint(forward, block, *args, use_reentrant=False, context_fn=_selective_contexts, **kwargs)
     return forward(block, *args, **kwargs)
 
 
@@ -48,4 +46,7 @@ class BlockForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():  # validation and sampling have many shapes, and too few steps to repay one
             return _run(self.block, False, *args, **kwargs)
-        return (_compiled_run() if self.compile else _run)(self.block, self.recompute, *args, **kwargs)
+        run = _compiled_run() if self.compile else _run
+        if self.recompute is True:  # outside the graph: inside, the compiler kept nine times the block's input
+            return checkpoint(run, self.block, False, *args, use_reentrant=False, **kwargs)
+        return run(self.block, self.recompute == "selective", *args, **kwargs)

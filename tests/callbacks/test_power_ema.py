@@ -75,3 +75,24 @@ def test_an_error_in_validation_leaves_the_trained_weights():
     with pytest.raises(ZeroDivisionError):
         make_trainer(history, PowerEMA(), Validation(5)).fit(model, toy_loader(), toy_loader())
     assert torch.equal(flat_weights(model).double(), history.trained[-1])
+
+
+def test_the_average_is_not_laid_over_other_weights(tmp_path):
+    history, model = History(), Toy()
+    trainer = make_trainer(history, PowerEMA(), max_steps=6)
+    trainer.fit(model, toy_loader())
+    trainer.save_checkpoint(tmp_path / "plain.ckpt", weights_only=True)
+    trainer.validate(model, toy_loader(4), tmp_path / "plain.ckpt", verbose=False)
+    trainer.validate(Toy(), toy_loader(4), verbose=False)
+    torch.testing.assert_close(history.validated, [history.trained[-1], flat_weights(Toy()).double()], rtol=0, atol=0)
+
+
+def test_a_finished_run_still_has_its_average(tmp_path):
+    history = History()
+    trainer = make_trainer(history, PowerEMA(), max_steps=6)
+    trainer.fit(Toy(), toy_loader())
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    model, ema = Toy(), PowerEMA()
+    make_trainer(ema, max_steps=6).fit(model, toy_loader(), ckpt_path=tmp_path / "a.ckpt")
+    with ema.applied(model):
+        torch.testing.assert_close(flat_weights(model).double(), closed_form(history.trained), rtol=0, atol=1e-5)

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import multiprocessing
 import os
 import random
 import signal
@@ -12,13 +13,16 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from lightning.pytorch import Callback
 
 from lightning_cosmos.checkpoints import format
-from tests.runs import arguments, assert_same_run, cosmos, started
+from lightning_cosmos.cli.main import main
+from tests.runs import LAYOUTS, arguments, assert_same_run, free_port
 
-MOMENTS = ("accumulation", "save", "clock")
+# When to strike: after so many micro-batches, writes into a checkpoint, or milliseconds of training.
+COUNTS = {"accumulation": (8, 10, 11, 13, 14), "save": range(1, 1500), "clock": range(1, 900)}
 
 
 class Assassin(Callback):
@@ -57,21 +61,50 @@ def command(run, layout, steps):
     return [*arguments(run, changes, layout), f"--trainer.callbacks+={__spec__.name}.Assassin"]
 
 
+def _rank(argv, environment, leader, log):
+    os.environ.clear()
+    os.environ.update(environment)
+    while True:  # the job is one process group, which its leader may not have made yet
+        with suppress(PermissionError):
+            os.setpgid(0, leader)
+            break
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(descriptor, stream)
+    multiprocessing.set_start_method("fork", force=True)
+    sys.exit(main([*argv, "--traceback"]))
+
+
+def run_job(run, layout, steps, plan=None):
+    """Whether it was killed. The ranks fork from a process that has done the imports, which take longer than a run."""
+    forks, ranks = multiprocessing.get_context("forkserver"), []
+    forks.set_forkserver_preload([__spec__.name, "lightning_cosmos.cli.fit", "torch._dynamo", "av", "s3fs"])
+    size = LAYOUTS[layout][1].get("trainer.devices", 1)
+    environment = {**os.environ, "MASTER_PORT": str(free_port()), **({"PLAN": plan} if plan else {})}
+    with tempfile.NamedTemporaryFile("r") as log:
+        try:
+            for rank in range(size):
+                job = (command(run, layout, steps), environment | {"LOCAL_RANK": str(rank)})
+                ranks.append(forks.Process(target=_rank, args=(*job, ranks[0].pid if ranks else 0, log.name)))
+                ranks[-1].start()
+            for process in ranks:
+                process.join(300)
+            codes = {process.exitcode for process in ranks}
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(ranks[0].pid, signal.SIGKILL)
+        assert codes <= {0, -signal.SIGKILL}, log.read()
+    return codes != {0}
+
+
 def kill_then_finish(run, layout, steps, moments, seed):
-    """Returns the moments at which a run really died."""
+    """Returns the moments at which the run really died."""
     chance, hits = random.Random(seed), []
     for moment in moments:
-        count = chance.choice(
-            {"accumulation": (8, 10, 11, 13, 14), "save": range(1, 1500), "clock": range(1, 900)}[moment]
-        )
-        plan = {"PLAN": f"{moment} {count} {signal.SIGKILL:d} all"}
-        with started("-m", "lightning_cosmos", *command(run, layout, steps), env=plan) as process:
-            output = process.communicate(timeout=400)[0]
-        assert process.returncode in (0, -signal.SIGKILL), output
-        if process.returncode == 0:
+        if not run_job(run, layout, steps, f"{moment} {chance.choice(COUNTS[moment])} {signal.SIGKILL:d} all"):
             return hits
         hits.append(moment)
-    cosmos(command(run, layout, steps))
+    assert not run_job(run, layout, steps)
     return hits
 
 
@@ -93,10 +126,10 @@ def soak(kills=100, seed=0):
         layout, place = cases[number]
         left = len(range(number, kills, len(cases)))
         with tempfile.TemporaryDirectory() as folder:
-            cosmos(command(f"{folder}/unbroken", layout, steps))
+            run_job(f"{folder}/unbroken", layout, steps)
             while left > 0:  # a run may finish before it has been killed often enough
                 run = f"{folder if place == 'disk' else 's3://soak'}/{layout}-{left}"
-                moments = list(itertools.islice(itertools.cycle(MOMENTS), left))
+                moments = list(itertools.islice(itertools.cycle(COUNTS), left))
                 hits = kill_then_finish(run, layout, steps, moments, f"{seed} {number} {left}")
                 assert_same_run(run, f"{folder}/unbroken")
                 done.update(hits)
@@ -109,4 +142,6 @@ def soak(kills=100, seed=0):
 
 
 if __name__ == "__main__":
-    soak(*map(int, sys.argv[1:]))
+    from tests.checkpoints import kills  # under its real name, which the ranks import
+
+    kills.soak(*map(int, sys.argv[1:]))

@@ -5,7 +5,7 @@ import pytest
 
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints import load_checkpoint
-from tests.checkpoints.kills import command, kill_then_finish
+from tests.checkpoints.kills import command, kill_then_finish, run_job
 from tests.runs import arguments, assert_same_run, cosmos, started, wait_for
 
 pytestmark = pytest.mark.slow
@@ -17,13 +17,14 @@ def unbroken(tmp_path_factory):
     @functools.cache
     def run(layout):
         folder = tmp_path_factory.mktemp(layout)
-        cosmos(command(folder, layout, STEPS))
+        run_job(folder, layout, STEPS)
         return folder
 
     return run
 
 
-@pytest.mark.parametrize("layout, remote", [("single", False), ("single", True), ("ddp", False), ("fsdp", True)])
+@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("layout", ["single", "ddp", "fsdp"])
 def test_kill_9_changes_nothing(tmp_path, request, unbroken, layout, remote):
     run = f"{request.getfixturevalue('bucket')}/run" if remote else tmp_path
     moments = ["accumulation", "save"]
@@ -44,7 +45,7 @@ def test_a_signal_to_any_rank_or_to_all_saves_that_step(tmp_path, unbroken, layo
     for done, (number, target) in enumerate(signals, 1):
         cosmos(command(tmp_path, layout, STEPS), 128 + number, {"PLAN": f"accumulation 7 {number:d} {target}"})
         assert load_checkpoint(tmp_path)["global_step"] == 3 * done
-    cosmos(command(tmp_path, layout, STEPS))
+    run_job(tmp_path, layout, STEPS)
     assert_same_run(tmp_path, unbroken(layout))
 
 
