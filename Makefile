@@ -19,7 +19,7 @@ test-gpu: .venv-test/.ready
 	$(PYTEST) -m gpu $(ARGS)
 
 soak: .venv-test/.ready
-	.venv-test/bin/python -m tests.checkpoints.kills 100
+	.venv-test/bin/python -c "from tests.checkpoints.kills import soak; soak(100)"
 
 lint: .venv-test/.ready
 	.venv-test/bin/ruff check .

@@ -3,7 +3,7 @@ trainer:
   default_root_dir: runs/shapes
   accelerator: gpu
   precision: bf16-mixed
-  max_steps: 2000
+  max_steps: 1500
   log_every_n_steps: 50
 model:
   net:
@@ -33,7 +33,7 @@ model:
     init_args: {lr: 1.5e-3, betas: [0.9, 0.99], weight_decay: 0.01}
   scheduler:
     class_path: lightning_cosmos.modules.LambdaLinear
-    init_args: {warm_up_steps: 100, cycle_lengths: 2000, f_min: 0.1}
+    init_args: {warm_up_steps: 100, cycle_lengths: 1500, f_min: 0.1}
 data:
   demo_files: 1000
   num_frames: 8
@@ -41,6 +41,6 @@ data:
   width: 32
   batch_size: 64
   image_fraction: 0.05
-  num_workers: 2
+  num_workers: 3
 validation: {every_n: 250, on_start: true}
 preview: {every_n: 1000, num_samples: 8, guidance: 1.0}

@@ -1,4 +1,4 @@
-"""Killing real runs at random moments. For a soak: python -m tests.checkpoints.kills [KILLS] [SEED]"""
+"""Killing real runs at random moments. `make soak` calls `soak`."""
 
 import itertools
 import logging
@@ -58,7 +58,7 @@ class Assassin(Callback):
 def command(run, layout, steps):
     changes = {"trainer.accumulate_grad_batches": 3, "data.num_workers": 1, "trainer.max_steps": steps}
     changes |= {"trainer.log_every_n_steps": 3, "validation.every_n": 5, "checkpoint.keep": 1}
-    return [*arguments(run, changes, layout), f"--trainer.callbacks+={__spec__.name}.Assassin"]
+    return [*arguments(run, changes, layout), f"--trainer.callbacks+={__name__}.Assassin"]
 
 
 def _rank(argv, environment, leader, log):
@@ -78,7 +78,7 @@ def _rank(argv, environment, leader, log):
 def run_job(run, layout, steps, plan=None):
     """Whether it was killed. The ranks fork from a process that has done the imports, which take longer than a run."""
     forks, ranks = multiprocessing.get_context("forkserver"), []
-    forks.set_forkserver_preload([__spec__.name, "lightning_cosmos.cli.fit", "torch._dynamo", "av", "s3fs"])
+    forks.set_forkserver_preload([__name__, "lightning_cosmos.cli.fit", "torch._dynamo", "av", "s3fs"])
     size = LAYOUTS[layout][1].get("trainer.devices", 1)
     environment = {**os.environ, "MASTER_PORT": str(free_port()), **({"PLAN": plan} if plan else {})}
     with tempfile.NamedTemporaryFile("r") as log:
@@ -139,9 +139,3 @@ def soak(kills=100, seed=0):
     with ThreadPoolExecutor(min(os.cpu_count(), len(cases))) as pool:
         list(pool.map(one_case, range(len(cases))))
     print(f"{done.total()} kills in {time.monotonic() - began:.0f} s: {dict(done)}")
-
-
-if __name__ == "__main__":
-    from tests.checkpoints import kills  # under its real name, which the ranks import
-
-    kills.soak(*map(int, sys.argv[1:]))
