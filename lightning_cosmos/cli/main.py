@@ -1,8 +1,10 @@
 """Picks the command, and turns a user's mistake into a few lines."""
 
 import difflib
+import gc
 import importlib
 import sys
+from types import ModuleType
 
 from lightning_cosmos import __version__
 from lightning_cosmos.cli.shipped import shipped_configs
@@ -53,6 +55,19 @@ def _explain(error: BaseException) -> str | None:
     return None
 
 
+def _load(command: str, owns_process: bool) -> ModuleType:
+    name = f"lightning_cosmos.cli.{command}"
+    if not owns_process:
+        return importlib.import_module(name)
+    # The imports make a million objects that live for ever. Not searching them for garbage saves seconds.
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main(argv: list[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     show_traceback = "--traceback" in arguments
@@ -66,7 +81,7 @@ def main(argv: list[str] | None = None) -> int:
         if command not in COMMANDS:
             nearest = difflib.get_close_matches(command, COMMANDS, 1) or ["--help"]
             raise InputError(f"There is no command {command!r}. Try `cosmos {nearest[0]}`.")
-        return importlib.import_module(f"lightning_cosmos.cli.{command}").main(rest)
+        return _load(command, owns_process=argv is None).main(rest)
     except KeyboardInterrupt:
         return 130
     except Exception as error:

@@ -7,6 +7,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -125,6 +126,7 @@ class CosmosCLI(LightningCLI):
             f"--trainer.strategy {options.strategy} is not supported here. Use --config fsdp or --config ddp.",
         )
         self.plain_config = redact(yaml.safe_load(self.parser.dump(self.config, skip_unset=False)))
+        self.config_dump = deepcopy(self.plain_config)  # for hyperparameters: redacted, and not dumped a second time
         if self.command != "fit":
             self.config.wandb = None
         if self.command == "prepare":  # it trains nothing, so it needs neither the job's GPUs nor its strategy

@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from lightning_cosmos import build
+from lightning_cosmos.networks.fp8 import Float8Product
+from tests.runs import column, fit, options
+
+BF16 = {"trainer.precision": "bf16-mixed", "model.net.attention_head_dim": 16, "trainer.max_steps": 4, "preview": None}
+
+
+@pytest.mark.parametrize("tokens", [16, 7])
+def test_an_fp8_product_follows_float64_for_any_number_of_tokens(tokens):
+    torch.manual_seed(0)
+    inputs = [torch.randn(3, tokens, 32, requires_grad=True), torch.randn(48, 32, requires_grad=True)]
+    results = []
+    for output in (Float8Product(emulate=True)(*inputs), inputs[0].double() @ inputs[1].double().T):
+        results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
+    for ours, exact in zip(*results, strict=True):
+        assert 0.005 < (ours - exact).norm() / exact.norm() < 0.1  # rounded to 8 bits, and no worse
+
+
+def test_fp8_trains_like_bf16(tmp_path):
+    fit(tmp_path / "bf16", BF16)
+    fit(tmp_path / "fp8", BF16 | {"model.compile": False}, configs=["fp8"])
+    ours, expected = column(tmp_path / "fp8", "train/loss"), column(tmp_path / "bf16", "train/loss")
+    assert ours == pytest.approx(expected, rel=0.02) and ours != expected
+
+
+def test_lora_holds_frozen_matrices_in_bf16_and_computes_the_same(tmp_path):
+    models = []
+    for widen in (False, True):
+        trainer, model, data = build("quickstart", options(tmp_path / str(widen), BF16 | {"model.lora.rank": 2}))
+        if widen:
+            model.on_fit_start = model.float
+        trainer.fit(model, datamodule=data)
+        models.append(model)
+    layer = models[0].net.transformer_blocks[0].attn1.to_q
+    assert (layer.weight.dtype, layer.lora_A.weight.dtype) == (torch.bfloat16, torch.float32)
+    assert column(tmp_path / "False", "train/loss") == column(tmp_path / "True", "train/loss")
+    assert models[0].generate("a disc", num_frames=1, height=8, width=8, steps=1).shape == (1, 3, 1, 8, 8)
