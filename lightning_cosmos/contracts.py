@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor
 
@@ -23,7 +23,6 @@ REPLACED = "replaced_samples"  # (path, reason) of each file that failed, and ga
 IS_FILLER = "is_filler"  # a repeated batch that only keeps a rank in step with the others
 
 Batch = Mapping[str, Any]
-Modality = Literal["image", "video"]
 ModalityFn = Callable[[Any], str | None]
 BatchSizeFn = Callable[[Any], int]
 

@@ -10,6 +10,8 @@ from lightning.pytorch.strategies import FSDPStrategy, Strategy
 from torch import Tensor
 from torch.optim import Optimizer
 
+RECOMPUTE_LOGGER = "torch._higher_order_ops.wrap"  # warns about every compiled selective recomputation
+
 
 def attached_trainer(module: LightningModule) -> Trainer | None:
     return module._trainer

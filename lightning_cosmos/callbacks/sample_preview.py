@@ -61,6 +61,7 @@ class SamplePreview(EveryN):
         self.fps = fps
         self.save_dir = save_dir
         self.sample_fn = sample_fn
+        self._can_sample = False
 
     def is_due(self, trainer: Trainer, iteration: int) -> bool:
         return super().is_due(trainer, iteration) or (bool(self.every_n) and iteration == trainer.max_steps)

@@ -3,12 +3,14 @@ from lightning_cosmos.checkpoints import find
 from lightning_cosmos.cli.wiring import CosmosCLI
 from lightning_cosmos.console import log
 from lightning_cosmos.data.datamodule import FolderDataModule
+from lightning_cosmos.errors import require
 from lightning_cosmos.redaction import redact
 
 _NOTES = "Train a model. Running the same command again resumes it. For example: cosmos fit --config quickstart"
 
 
 def main(argv: list[str]) -> int:
+    require(argv, "Say what to train. To try it: cosmos fit --config quickstart")
     cli = CosmosCLI(argv, "fit", _NOTES)
     trainer = cli.trainer
     trainer.fit(cli.model, datamodule=cli.datamodule)
@@ -19,6 +21,11 @@ def main(argv: list[str]) -> int:
         log.info(f"Finished at iteration {trainer.global_step}.")
     else:
         log.info(f"This run has already finished, at iteration {trainer.global_step}. To go on, raise its limit.")
+        if unused := [f"--{key}" for key in trainer.changed_options if not key.startswith("trainer.")]:
+            log.warning(
+                f"{', '.join(unused[:5])} changed, but nothing was trained. For a new run, choose another "
+                "--trainer.default_root_dir."
+            )
     places = {"Run folder": root}
     try:
         names = storage.within(10, lambda: storage.list_names(root))
@@ -29,7 +36,7 @@ def main(argv: list[str]) -> int:
             places["Checkpoint"] = checkpoints[0].path
     except Exception as error:  # the run is safe; only this summary is not
         log.debug(f"cannot list the run folder: {error}")
-    if isinstance(cli.datamodule, FolderDataModule) and (data := cli.datamodule.folder()):
+    if isinstance(cli.datamodule, FolderDataModule) and trainer.has_trained and (data := cli.datamodule.folder()):
         places["Data"] = data
     for name, place in places.items():
         log.info(f"  {name + ':':12}{redact(place)}")

@@ -12,6 +12,8 @@ _UNKNOWN = re.compile(
     r"|does not accept (?:nested key|option) '(?P<b>[^']+)'"
     r"|[Uu]nrecognized (?:arguments|option): -*(?P<c>[^\s=]+)"
 )
+_NOISE: tuple[str, ...] = ("Parser key", "Does not validate", "Subtypes", "Errors", "Given value", "Problem with")
+_NOISE += ("Expected a <class 'NoneType'>",)
 
 
 def _argument_names() -> set[str]:
@@ -41,17 +43,8 @@ def explain(message: str, options: Iterable[str]) -> str:
         return f"There is no option {key}. {hint}"
     keys = [key.replace("init_args.", "") for key in re.findall(r'Parser key "([^"]+)"', message)]
     lines = [line.strip(" -") for line in message.splitlines() if line.strip()]
-    noise = (
-        "Parser key",
-        "Does not validate",
-        "Subtypes",
-        "Errors",
-        "Given value",
-        "Problem with",
-        "Expected a <class 'NoneType'>",
-    )
-    reasons = dict.fromkeys(line for line in lines if not line.startswith(noise))
+    reasons = dict.fromkeys(line for line in lines if not line.startswith(_NOISE))
     given = [line.partition(": ")[2] for line in lines if line.startswith("Given value:")][:1]
-    reason = "; ".join(list(reasons)[:2] or lines[:1])
+    reason = re.sub(r"<class '(.*?)'>", r"\1", "; ".join(list(reasons)[:2] or lines[:1]))[:400]
     value = f" (got {given[0][:80]})" if given and "Got value" not in reason else ""
-    return f"{'.'.join(keys) + ': ' if keys else ''}{re.sub(r'<class .(.*?).>', lambda m: m[1], reason)[:400]}{value}"
+    return f"{'.'.join(keys)}: {reason}{value}" if keys else f"{reason}{value}"

@@ -19,7 +19,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from lightning_cosmos import callbacks, storage
+from lightning_cosmos import callbacks, internals, storage
 from lightning_cosmos.checkpoints import VerifiedCheckpointIO
 from lightning_cosmos.checkpoints.find import FOLDER
 from lightning_cosmos.cli import parse_errors
@@ -172,7 +172,7 @@ def quiet_libraries() -> None:
         warnings.filterwarnings("ignore", message)
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    for name in ("torch._higher_order_ops.wrap", "torchao"):
+    for name in (internals.RECOMPUTE_LOGGER, "torchao"):
         logging.getLogger(name).setLevel(logging.ERROR)
 
 

@@ -211,10 +211,9 @@ class FolderDataModule(LightningDataModule):
         self._loaded, self._failed = None, set()
         self._stream = Stream(self.seed, sizes, fraction, self.batch_size, *layout, start)
         if trainer:
+            unlimited = trainer.limit_train_batches == 1.0 and isinstance(trainer.limit_train_batches, float)
             require(
-                trainer.limit_train_batches == 1.0
-                and isinstance(trainer.limit_train_batches, float)
-                or trainer.fast_dev_run,  # type: ignore[attr-defined]
+                unlimited or trainer.fast_dev_run,  # type: ignore[attr-defined]
                 "limit_train_batches and overfit_batches cannot end an endless stream. Use max_steps or max_epochs.",
             )
             internals.continue_endless_epoch(trainer)

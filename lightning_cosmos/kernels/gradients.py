@@ -1,5 +1,6 @@
 """The norm and finiteness of many gradients, and their repair, with no wait for an accelerator."""
 
+import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -24,7 +25,7 @@ class TorchGradients:
     def measure(self) -> Tensor:
         tensors = [tensor.cpu() if tensor.is_mps else tensor for tensor in self.tensors]  # MPS has no float64
         raw = _sum_of_squares(tensors)
-        if raw.is_cpu and raw.isfinite():
+        if raw.is_cpu and math.isfinite(raw.item()):
             return torch.stack([raw, raw.new_zeros(())])
         finite = _sum_of_squares(tensors, mask=True)
         return torch.stack([finite, (~raw.isfinite()).double()])
@@ -35,7 +36,7 @@ class TorchGradients:
                 cleaned = torch.where(zero_nonfinite > 0, tensor.nan_to_num(0.0, 0.0, 0.0), tensor)
                 tensor.copy_(cleaned.double() * scale)
             return
-        if zero_nonfinite > 0:
+        if zero_nonfinite.item() > 0:
             for tensor in self.tensors:
                 tensor.nan_to_num_(0.0, 0.0, 0.0)
         self.multiply(scale.item())

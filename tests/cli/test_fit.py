@@ -85,8 +85,9 @@ def test_the_loss_scale_is_restored(tmp_path):
 
 def test_a_finished_run_says_so(copy, capsys):
     before = (copy / "metrics.jsonl").read_bytes()
-    fit(copy)
-    assert "already finished, at iteration 6" in capsys.readouterr().out
+    fit(copy, {"model.optimizer.lr": 0.5})
+    out, err = capsys.readouterr()
+    assert "already finished, at iteration 6" in out and "--model.optimizer.lr changed, but nothing was trained" in err
     assert (copy / "metrics.jsonl").read_bytes() == before
 
 
