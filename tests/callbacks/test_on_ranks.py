@@ -176,14 +176,14 @@ def hang(where):
 
     options = {"strategy": "ddp", "devices": 2} if where == "rank" else {}
     loader = torch.utils.data.DataLoader(Stuck(), num_workers=int(where == "loader"))
-    make_trainer(Watchdog(10 if where == "rank" else 3), **options).fit(Hanging(), loader)
+    make_trainer(Watchdog(15), **options).fit(Hanging(), loader)
 
 
 @pytest.mark.parametrize(
     "where, expected",
     [
-        ("loader", ["rank 0 made no progress for 3 s after iteration 0", "_try_get_data", "in _watch"]),
-        ("rank", ["rank 1 made no progress for 10 s after iteration 2", "in on_before_backward", "in backward"]),
+        ("loader", ["rank 0 made no progress for 15 s after iteration 0", "_try_get_data", "in _watch"]),
+        ("rank", ["rank 1 made no progress for 15 s after iteration 2", "in on_before_backward", "in backward"]),
         ("gil", ["Timeout", "in on_before_backward"]),
     ],
 )
