@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_cosmos import internals, sharding, storage
 from lightning_cosmos.callbacks.divergence_guard import DivergenceGuard
 from lightning_cosmos.callbacks.every_n import EveryN
+from lightning_cosmos.callbacks.lookup import callbacks_of
 from lightning_cosmos.callbacks.power_ema import PowerEMA
 from lightning_cosmos.callbacks.timing import paused
 from lightning_cosmos.callbacks.watchdog import feed_watchdogs
@@ -96,12 +97,12 @@ class Checkpointer(EveryN, Checkpoint):
         self._io.fallbacks[folder], self._io.loaded = fallback, None
         if stage != "fit":
             return
-        twins = [callback for callback in trainer.callbacks if isinstance(callback, Checkpointer)]  # type: ignore[attr-defined]
+        twins = callbacks_of(trainer, Checkpointer)
         require(
             sum(twin.folders(trainer)[0] == folder for twin in twins) == 1,
             f"Two Checkpointers would prune each other's files in {folder}. Give each its own dirpath.",
         )
-        ranks = Ranks(_host_group(trainer), alone=trainer.world_size == 1)
+        ranks = Ranks.of(trainer, _host_group(trainer))
         self._saver = BackgroundSaver(folder, fallback, self.keep, self.timeout, ranks, lambda: feed_watchdogs(trainer))
         self._stop = StopRequests(trainer, _host_group(trainer), self.resources) if twins[-1] is self else None
         self.resources.callback(self._saver.close)
@@ -110,8 +111,7 @@ class Checkpointer(EveryN, Checkpoint):
         super().on_train_start(trainer, pl_module)
         assert self._saver is not None
         self._saved, self._owed, self._prepared = trainer.global_step, False, False
-        ranks = Ranks(alone=trainer.world_size == 1)
-        self._saver.damaged = find.damaged_after(self.folders(trainer)[0], trainer.global_step, ranks)
+        self._saver.damaged = find.damaged_after(self.folders(trainer)[0], trainer.global_step, Ranks.of(trainer))
         loader = trainer.train_dataloader
         if getattr(loader, "num_workers", 0) and loader.worker_init_fn is not shield_worker and trainer.is_global_zero:  # type: ignore[union-attr]
             log.warning(
@@ -162,7 +162,7 @@ class Checkpointer(EveryN, Checkpoint):
             return
         states = [value for o in trainer.optimizers for state in o.state.values() for value in state.values()]
         sizes = [sharding.local(tensor).nbytes for tensor in trainable + states if isinstance(tensor, Tensor)]
-        if any(isinstance(callback, PowerEMA) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+        if callbacks_of(trainer, PowerEMA):
             sizes += [4 * sharding.local(parameter).numel() for parameter in trainable]
         if not isinstance(trainer.strategy, FSDPStrategy):  # that one gathers to the host by itself
             self._saver.prepare(sizes, trainer.strategy.root_device)
@@ -172,8 +172,7 @@ class Checkpointer(EveryN, Checkpoint):
         with paused(trainer, "checkpoint"):
             self._saver.wait()
             checkpoint = internals.dump_checkpoint(trainer)
-            ranks = Ranks(alone=trainer.world_size == 1)
-            checkpoint[_RNG_KEY] = ranks.each(lambda: rng.capture(trainer.strategy.root_device))
+            checkpoint[_RNG_KEY] = Ranks.of(trainer).each(lambda: rng.capture(trainer.strategy.root_device))
             self._saver.save(checkpoint, trainer.global_step, prune)
         self._saved, self._prepared = trainer.global_step, True
 
@@ -213,7 +212,7 @@ class Checkpointer(EveryN, Checkpoint):
 
 
 def _is_unstable(trainer: Trainer) -> bool:
-    return any(c.streak(trainer) for c in trainer.callbacks if isinstance(c, DivergenceGuard))  # type: ignore[attr-defined]
+    return any(guard.streak(trainer) for guard in callbacks_of(trainer, DivergenceGuard))
 
 
 def _host_group(trainer: Trainer) -> Any:

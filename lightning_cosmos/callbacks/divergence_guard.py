@@ -7,6 +7,7 @@ from torch import Tensor
 from lightning_cosmos import sharding
 from lightning_cosmos.callbacks.every_n import EveryN
 from lightning_cosmos.callbacks.grad_clip import GradClip
+from lightning_cosmos.callbacks.lookup import callbacks_of
 from lightning_cosmos.callbacks.window import across_ranks, as_scalar, to_floats
 from lightning_cosmos.contracts import step_output
 from lightning_cosmos.errors import RunError, require
@@ -42,7 +43,7 @@ class DivergenceGuard(EveryN):
             self._streak = 0
         super().on_train_start(trainer, pl_module)
         self._checked, self._losses, self._gradient_flags = trainer.global_step, [], []
-        self._clips = [callback for callback in trainer.callbacks if isinstance(callback, GradClip)]  # type: ignore[attr-defined]
+        self._clips = callbacks_of(trainer, GradClip)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

@@ -6,6 +6,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_cosmos import contracts, storage, uploads
+from lightning_cosmos.callbacks.lookup import callbacks_of
 from lightning_cosmos.callbacks.window import Total, Window, WindowedCallback, as_scalar, combine, emit
 from lightning_cosmos.console import log
 from lightning_cosmos.contracts import BatchSizeFn, ModalityFn, batch_modality, step_output
@@ -71,7 +72,7 @@ class LossRecord(WindowedCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Of several records, the one with the shortest window validates and warns for all.
-        records = [callback for callback in trainer.callbacks if isinstance(callback, LossRecord)]  # type: ignore[attr-defined]
+        records = callbacks_of(trainer, LossRecord)
         self._leads = min(records, key=lambda record: record.logging_iter_multiplier) is self
         if stage != TrainerFn.FITTING:
             self._iteration = trainer.global_step  # a loaded checkpoint replaces it

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from lightning_cosmos import internals, sharding
 from lightning_cosmos.callbacks.every_n import ScopedCallback
+from lightning_cosmos.callbacks.lookup import callbacks_of
 from lightning_cosmos.checkpoints.format import EMA_KEY
+from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.console import log
 from lightning_cosmos.errors import require
 
@@ -55,7 +56,7 @@ class PowerEMA(ScopedCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Of several averages, the first is the one that is used; the others are only stored.
-        index = [callback for callback in trainer.callbacks if isinstance(callback, PowerEMA)].index(self)  # type: ignore[attr-defined]
+        index = callbacks_of(trainer, PowerEMA).index(self)
         self._key, self._applies = (f"{EMA_KEY}_{index}", False) if index else (EMA_KEY, True)
         new_run = stage == "fit" and (trainer.global_step == 0 or trainer.global_step != self._iteration)
         if new_run or self._averaged_module != id(pl_module):
@@ -78,7 +79,7 @@ class PowerEMA(ScopedCallback):
             if name in loaded:
                 part = sharding.local_part(loaded[name], parameter)
                 if group is not None:
-                    start = sum(_gather(parameter.numel(), group)[: group.rank()])
+                    start = sum(Ranks(group).each(parameter.numel)[: group.rank()])
                     part = part.flatten()[start : start + parameter.numel()]
                 self._average[name] = _master(part.reshape(sharding.local(parameter).shape).to(parameter.device))
 
@@ -179,7 +180,7 @@ class PowerEMA(ScopedCallback):
                 continue
             tensor: Any = sharding.shard_like(self._average[name], parameter)
             if group is not None:
-                tensor = torch.cat([part.flatten() for part in _gather(tensor.cpu(), group)])
+                tensor = torch.cat([part.flatten() for part in Ranks(group).each(tensor.cpu)])
                 tensor = tensor.reshape(getattr(checkpoint["state_dict"].get(name), "shape", -1))
             elif sharding.is_dtensor(tensor) and not keep_sharded:
                 tensor = tensor.full_tensor().cpu()
@@ -190,11 +191,10 @@ class PowerEMA(ScopedCallback):
 
 def averaged_weights(trainer: Trainer) -> AbstractContextManager[None]:
     """Apply the trainer's average, if it keeps one."""
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, PowerEMA):
-            callback._catch_up(trainer, trainer.lightning_module)
-            return callback.applied(trainer.lightning_module)
-    return nullcontext()
+    if not (averages := callbacks_of(trainer, PowerEMA)):
+        return nullcontext()
+    averages[0]._catch_up(trainer, trainer.lightning_module)
+    return averages[0].applied(trainer.lightning_module)
 
 
 def _parameters(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -210,9 +210,3 @@ def _swap(first: Tensor, second: Tensor) -> None:
     kept = first.clone()
     first.copy_(second)
     second.copy_(kept)
-
-
-def _gather(value: Any, group: "dist.ProcessGroup") -> list[Any]:
-    values: list[Any] = [None] * group.size()
-    dist.all_gather_object(values, value, group)
-    return values

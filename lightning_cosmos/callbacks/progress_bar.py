@@ -41,7 +41,7 @@ class StepProgressBar(ProgressBar):
         console = Console()
         if self._enabled and (console.is_terminal and not console.is_jupyter):
             columns = (BarColumn(bar_width=20), TextColumn("{task.description}", markup=False))
-            self._bar = Progress(*columns, console=console, refresh_per_second=2)
+            self._bar = Progress(*columns, console=console, auto_refresh=False)  # rich never joins that thread
             self._task = self._bar.add_task("Starting", total=self._total, completed=self._step)
             self._bar.start()
 
@@ -69,7 +69,7 @@ class StepProgressBar(ProgressBar):
     def _show(self, trainer: Trainer) -> None:
         self._shown_at = time.monotonic()
         if self._bar:
-            self._bar.update(self._task, completed=self._step, description=self._status(trainer))
+            self._bar.update(self._task, completed=self._step, description=self._status(trainer), refresh=True)
         else:
             log.info(self._status(trainer))
 

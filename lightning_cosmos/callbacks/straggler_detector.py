@@ -2,7 +2,6 @@ from collections import Counter, defaultdict
 from statistics import median_low
 from typing import Any
 
-import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
@@ -10,6 +9,7 @@ from lightning_cosmos import sharding
 from lightning_cosmos.callbacks.phase_timer import PhaseClock
 from lightning_cosmos.callbacks.timing import synchronize
 from lightning_cosmos.callbacks.window import emit
+from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.console import log
 from lightning_cosmos.errors import RunError, require
 
@@ -86,8 +86,7 @@ class StragglerDetector(PhaseClock):
         if self._watching_since is None:
             return
         steps, self._watching_since = iteration - self._watching_since, None
-        timelines: list[Any] = [None] * trainer.world_size
-        dist.all_gather_object(timelines, self._timeline.read())
+        timelines = Ranks.of(trainer).each(self._timeline.read)
         findings = []
         for (rank, phase), (spent, behind) in _delays(timelines).items():
             usual = max(spent - behind, 1e-9)

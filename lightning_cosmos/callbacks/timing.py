@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_cosmos.callbacks.lookup import callbacks_of
+
 
 def synchronize(trainer: Trainer) -> None:
     if (device := trainer.strategy.root_device).type == "cuda":
@@ -36,7 +38,7 @@ class PauseAware:
 
 @contextmanager
 def paused(trainer: Trainer, reason: str) -> Iterator[None]:
-    timers = [callback for callback in trainer.callbacks if isinstance(callback, PauseAware)]  # type: ignore[attr-defined]
+    timers = callbacks_of(trainer, PauseAware)
     for timer in timers:
         timer.pause(trainer, reason)
     yield

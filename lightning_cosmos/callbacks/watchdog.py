@@ -12,6 +12,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_cosmos.callbacks.every_n import ScopedCallback
+from lightning_cosmos.callbacks.lookup import callbacks_of
 from lightning_cosmos.errors import require
 
 EXIT_CODE = 124  # as timeout(1)
@@ -81,6 +82,5 @@ def _all_stacks() -> str:
 
 def feed_watchdogs(trainer: Trainer) -> None:
     """For long work between batches that has a time limit of its own."""
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, Watchdog):
-            callback.feed()
+    for watchdog in callbacks_of(trainer, Watchdog):
+        watchdog.feed()

@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lightning_cosmos.callbacks.every_n import EveryN
+from lightning_cosmos.callbacks.lookup import callbacks_of
 
 _STATE_KEY = "cosmos_windows"
 _MAX_UNREAD = 1 << 14  # bounds memory when windows are very long or never close
@@ -134,7 +135,7 @@ class WindowedCallback(EveryN):
 
     def _slot(self, trainer: Trainer) -> str:
         # Lightning's own callback state allows neither a collective nor two equal instances.
-        twins = [callback for callback in trainer.callbacks if callback.state_key == self.state_key]  # type: ignore[attr-defined]
+        twins = [other for other in callbacks_of(trainer, WindowedCallback) if other.state_key == self.state_key]
         return f"{self.state_key}#{twins.index(self)}"
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -1,9 +1,10 @@
-"""Agreement between ranks about files."""
+"""Agreement between ranks."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+from lightning.pytorch import Trainer
 
 from lightning_cosmos.errors import CosmosError, RunError, brief
 
@@ -11,7 +12,7 @@ T = TypeVar("T")
 
 
 class Ranks:
-    """All processes of a job, or with `alone` just this one.
+    """All processes of a job or of a `group`, or with `alone` just this one.
 
     A background thread needs a group of its own, or its collectives would interleave with those of training.
     """
@@ -19,8 +20,13 @@ class Ranks:
     def __init__(self, group: Any = None, *, alone: bool = False) -> None:
         self.group = group
         together = not alone and dist.is_available() and dist.is_initialized()
-        self.rank = dist.get_rank() if together else 0
-        self.size = dist.get_world_size() if together else 1
+        self.rank = dist.get_rank(group) if together else 0
+        self.size = dist.get_world_size(group) if together else 1
+
+    @classmethod
+    def of(cls, trainer: Trainer, group: Any = None) -> "Ranks":
+        """A one-device trainer stands alone even inside someone else's process group."""
+        return cls(group, alone=trainer.world_size == 1)
 
     def each(self, function: Callable[[], T]) -> list[T]:
         """Every rank's result. If one rank fails they all raise, so that none is left waiting."""

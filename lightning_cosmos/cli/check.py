@@ -8,8 +8,8 @@ from collections import Counter
 from lightning_cosmos import storage
 from lightning_cosmos.data.contact_sheet import MAX_FILES, draw_contact_sheet
 from lightning_cosmos.data.embeddings import read_embedding
-from lightning_cosmos.data.files import UnreadableFile
-from lightning_cosmos.data.index import Entry, FolderIndex, Skipped, scan
+from lightning_cosmos.data.files import Skipped, UnreadableFile
+from lightning_cosmos.data.index import Entry, FolderIndex, scan
 from lightning_cosmos.errors import InputError, brief, require
 from lightning_cosmos.text import printable
 

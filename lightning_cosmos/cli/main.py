@@ -8,6 +8,7 @@ from types import ModuleType
 
 from lightning_cosmos import __version__
 from lightning_cosmos.cli.shipped import shipped_configs
+from lightning_cosmos.collector import collector_paused
 from lightning_cosmos.errors import CosmosError, InputError, brief
 
 COMMANDS = {
@@ -56,16 +57,11 @@ def _explain(error: BaseException) -> str | None:
 
 
 def _load(command: str, owns_process: bool) -> ModuleType:
-    name = f"lightning_cosmos.cli.{command}"
-    if not owns_process:
-        return importlib.import_module(name)
-    # The imports make a million objects that live for ever. Not searching them for garbage saves seconds.
-    gc.disable()
-    try:
-        return importlib.import_module(name)
-    finally:
-        gc.freeze()
-        gc.enable()
+    with collector_paused():
+        module = importlib.import_module(f"lightning_cosmos.cli.{command}")
+        if owns_process:  # the imports made a million objects that live for ever; not searching them saves seconds
+            gc.freeze()
+    return module
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -64,7 +64,7 @@ class RunRecord(Callback):
 
     def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
         require(
-            len(set(Ranks(alone=trainer.world_size == 1).each(lambda: trainer.resuming))) == 1,
+            len(set(Ranks.of(trainer).each(lambda: trainer.resuming))) == 1,
             f"Only some ranks see a checkpoint for {trainer.default_root_dir}. All machines must share the run folder "
             "and --checkpoint.fallback_dir.",
         )

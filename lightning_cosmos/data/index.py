@@ -1,20 +1,20 @@
 """What a data folder holds. Each file is read once, and the findings are kept in the user's cache."""
 
-import gc
 import hashlib
 import json
-import logging
 import math
 import os
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lightning_cosmos import storage
+from lightning_cosmos.collector import collector_paused
+from lightning_cosmos.console import log
 from lightning_cosmos.data.captions import read_caption
 from lightning_cosmos.data.files import Skipped, Source, UnavailableFile, UnreadableFile, list_files
 from lightning_cosmos.data.layout import Layout
@@ -22,10 +22,6 @@ from lightning_cosmos.data.media import Kind, probe_source, resampled_length
 from lightning_cosmos.errors import InputError, require
 from lightning_cosmos.storage import Location
 from lightning_cosmos.text import printable
-
-__all__ = ["Entry", "FolderIndex", "Skipped", "scan"]
-
-log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _REMOTE_THREADS = 16
@@ -80,7 +76,7 @@ def scan(root: Location, *, num_frames: int = 1, fps: float | None = None) -> Fo
 def _saved_or_fresh_entries(root: str, stamps: dict[str, str]) -> tuple[list[Entry], list[Skipped]]:
     """An unchanged listing reuses the whole result. Otherwise each unchanged file reuses its record."""
     listing = hashlib.sha256(os.fsencode("\0".join([*stamps, *stamps.values()]))).hexdigest()
-    with _collector_paused():
+    with collector_paused():
         if saved := _load_cache(root, "entries", listing):
             return list(map(Entry._make, saved["entries"])), list(map(Skipped._make, saved["skipped"]))
 
@@ -91,7 +87,7 @@ def _saved_or_fresh_entries(root: str, stamps: dict[str, str]) -> tuple[list[Ent
     records = _current_records(root, readers, stamps)
 
     entries, skipped = [], layout.skipped
-    with _collector_paused():
+    with collector_paused():
         for path, caption_file in zip(layout.media, caption_files, strict=True):
             try:
                 kind, frames, width, height, fps, digest = _findings(records[path])
@@ -112,18 +108,6 @@ def _findings(record: Record, context: str = "") -> list[Any]:
     if record[1]:
         raise UnreadableFile(context + record[1])
     return record[2:]
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Making 100,000 small containers sets off full collections, each of which walks all of torch's objects."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _read_media(location: str) -> Record:
@@ -185,7 +169,7 @@ def _cache_header(body: bytes, key: str) -> bytes:
 
 
 def _load_cache(root: str, name: str, key: str = "") -> dict[str, Any]:
-    with suppress(OSError), _collector_paused():
+    with suppress(OSError), collector_paused():
         header, _, body = (storage.cache_dir("index", root) / f"{name}.jsonl").read_bytes().partition(b"\n")
         if header == _cache_header(body, key):
             return json.loads(body)

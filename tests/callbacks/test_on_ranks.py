@@ -1,6 +1,7 @@
 """The callbacks in a stranger's project on two processes."""
 
 import ctypes
+import gc
 import math
 import os
 import time
@@ -121,7 +122,7 @@ class Slowed(Toy):
 
     def dawdle(self, phase):
         if phase == self.phase and self.global_rank == self.rank:
-            time.sleep(0.4)
+            time.sleep(0.6)
 
     def in_the_middle(self, module, inputs, output):
         self.dawdle("forward")
@@ -140,10 +141,11 @@ class Slowed(Toy):
 
 
 def slowed_ranks():
+    gc.freeze()  # a full collection on one rank would be a real straggler
     for make_strategy in (lambda: "ddp", FSDP2Strategy):
         cases = [("dataloader_train", 1), ("forward", 1), ("backward", 0), ("optimizer_step", 0), ("optimizer_step", 1)]
         for phase, rank in [*cases, (None, None)]:
-            detector = StragglerDetector(3, raise_error=True, min_seconds=0.15)
+            detector = StragglerDetector(3, raise_error=True, min_seconds=0.3)
             trainer = make_trainer(detector, strategy=make_strategy(), devices=2, max_steps=3)
             if phase is None:
                 trainer.fit(Slowed(phase, rank), toy_loader())

@@ -1,11 +1,13 @@
 """The clock is one that the model advances, so nothing here depends on the machine's speed."""
 
+import re
+import threading
 import time
 from types import SimpleNamespace
 
 import pytest
 import yaml
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from lightning_cosmos.callbacks import (
     EveryN,
@@ -104,3 +106,13 @@ def test_progress_shows_loss_and_time_left(clock, capsys, monkeypatch, terminal)
     assert f"Step 10/10, train/loss {trainer.logger.rows[10]['train/loss']:.4g}, 0:00:00 left" in printed
     assert ("\x1b[" in printed) == terminal
     assert terminal or f"Step 3/10, train/loss {trainer.logger.rows[2]['train/loss']:.4g}, 0:01:31 left" in printed
+
+
+def test_the_bar_moves_without_a_thread(clock, capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("COLUMNS", "120")
+    before, during = set(threading.enumerate()), set()
+    watch = LambdaCallback(on_train_batch_end=lambda *_: during.update(threading.enumerate()))
+    make_trainer(StepProgressBar(), watch, max_steps=3).fit(Costly(clock), toy_loader())
+    assert during <= before
+    assert re.findall(r"Step (\d)/3", capsys.readouterr().out)[:3] == ["1", "2", "3"]

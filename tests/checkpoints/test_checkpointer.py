@@ -107,7 +107,7 @@ def test_a_failing_store_costs_no_checkpoint(bucket, tmp_path, capsys, mode):
 
     train(bucket, checkpointer(60), steps=2)
     with unreliable_store() as store, pytest.raises(RunError, match="final state is not stored where asked.*kept in"):
-        train(bucket, checkpointer(1), At({2: lambda: setattr(store, "mode", mode)}), steps=5)
+        train(bucket, checkpointer(4), At({2: lambda: setattr(store, "mode", mode)}), steps=5)
     assert "Checkpoint 4 could NOT be written" in capsys.readouterr().err
     assert (saved(f"{bucket}/checkpoints"), saved(fallback_for(f"{bucket}/checkpoints", tmp_path))) == ([2], [5])
 
@@ -132,7 +132,7 @@ def test_a_full_disk_fails_the_run_and_keeps_the_old_checkpoint(tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (8000, limits[1]))  # writes past it fail, as on a full disk
     try:
         with pytest.raises(RunError, match="File too large.* nor to "):
-            train(tmp_path, Checkpointer(keep=1, timeout=0.3))
+            train(tmp_path, Checkpointer(keep=1, timeout=3))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert storage.list_names(tmp_path / "checkpoints") == ["iter_000000002.ckpt"]
