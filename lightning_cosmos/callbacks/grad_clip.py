@@ -1,3 +1,4 @@
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,10 +12,12 @@ from lightning_cosmos import internals, sharding
 from lightning_cosmos.callbacks.window import WindowedCallback, combine, emit
 from lightning_cosmos.contracts import ModalityFn, batch_modality
 from lightning_cosmos.errors import require
-from lightning_cosmos.kernels.gradients import GradientGroup, group_gradients
+from lightning_cosmos.kernels.gradients import GradientGroup, group_gradients, measure_on_host, rescale_on_host
 
 _NORMS = ("image", "video", "other")
+_EPS = 1e-6  # as in clip_grad_norm_
 _LOT = 192  # tensors; the GPU reads one lot while the host collects the next
+_Lot = tuple[int, list[Tensor]]  # the number of ranks that these gradients are split over, and this rank's parts
 
 
 class GradClip(WindowedCallback):
@@ -80,11 +83,26 @@ class GradClip(WindowedCallback):
             self._window.add(modality or "other", norm)
             self._window.add("nonfinite", self.last_nonfinite)
 
-    def clip(self, optimizer: Optimizer, device: torch.device) -> tuple[Tensor, Tensor] | None:
+    def clip(self, optimizer: Optimizer, device: torch.device) -> tuple[Tensor | float, Tensor | float] | None:
         """Returns the norm before clipping, and 1 or 0 for whether any entry was not finite."""
+        lots = _local_gradients(optimizer, self._flat_shards)
+        if device.type == "cpu" and self._world_size == 1:
+            return self._clip_on_host([tensor for _, tensors in lots for tensor in tensors])
+        return self._clip_on_device(lots, device)
+
+    def _clip_on_host(self, tensors: list[Tensor]) -> tuple[float, float] | None:
+        """In plain numbers: beside a small model, each operation on a scalar tensor shows."""
+        if not tensors:
+            return None
+        squares, nonfinite = measure_on_host(tensors)
+        norm = math.sqrt(squares)
+        rescale_on_host(tensors, min(1.0, self.clip_norm / (norm + _EPS)), self.force_finite and nonfinite > 0)
+        return norm, nonfinite
+
+    def _clip_on_device(self, lots: Iterator[_Lot], device: torch.device) -> tuple[Tensor, Tensor] | None:
         groups: list[GradientGroup] = []
         total = None
-        for holders, tensors in _local_gradients(optimizer, self._flat_shards):
+        for holders, tensors in lots:
             for group in group_gradients(tensors):
                 groups.append(group)
                 part = group.measure()
@@ -98,7 +116,7 @@ class GradClip(WindowedCallback):
             return None
         squares, nonfinite = total.unbind()
         norm, nonfinite = squares.sqrt(), nonfinite.sign()
-        scale = (self.clip_norm / (norm + 1e-6)).clamp_(max=1.0)
+        scale = (self.clip_norm / (norm + _EPS)).clamp_(max=1.0)
         for group in groups:
             group.rescale(scale, nonfinite if self.force_finite else torch.zeros_like(nonfinite))
         return norm, nonfinite
@@ -117,8 +135,8 @@ def _has_gradients(optimizer: Optimizer) -> bool:
     return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
 
 
-def _local_gradients(optimizer: Optimizer, flat_shards: int) -> Iterator[tuple[int, list[Tensor]]]:
-    """This rank's gradients as real, dense tensors, in lots, each with the number of ranks that they are split over."""
+def _local_gradients(optimizer: Optimizer, flat_shards: int) -> Iterator[_Lot]:
+    """This rank's gradients as real, dense tensors."""
     tensors: dict[int, list[Tensor]] = {}
     for group in optimizer.param_groups:
         for parameter in group["params"]:

@@ -23,41 +23,45 @@ class TorchGradients:
         self.tensors = tensors
 
     def measure(self) -> Tensor:
-        tensors = [tensor.cpu() if tensor.is_mps else tensor for tensor in self.tensors]  # MPS has no float64
-        raw = _sum_of_squares(tensors)
-        if raw.is_cpu and math.isfinite(raw.item()):
-            return torch.stack([raw, raw.new_zeros(())])
-        finite = _sum_of_squares(tensors, mask=True)
-        return torch.stack([finite, (~raw.isfinite()).double()])
+        if self.tensors[0].is_cpu or self.tensors[0].is_mps:  # MPS has no float64
+            return torch.tensor(measure_on_host([tensor.cpu() for tensor in self.tensors]), dtype=torch.float64)
+        raw = torch.stack([_norm(tensor) for tensor in self.tensors])
+        finite = torch.stack([_norm(_zeroed(tensor)) for tensor in self.tensors])
+        return torch.stack([finite.dot(finite), (~raw.dot(raw).isfinite()).double()])
 
     def rescale(self, scale: Tensor, zero_nonfinite: Tensor) -> None:
-        if not scale.is_cpu:
-            for tensor in self.tensors:
-                cleaned = torch.where(zero_nonfinite > 0, tensor.nan_to_num(0.0, 0.0, 0.0), tensor)
-                tensor.copy_(cleaned.double() * scale)
+        if scale.is_cpu:
+            rescale_on_host(self.tensors, scale.item(), zero_nonfinite.item() > 0)
             return
-        if zero_nonfinite.item() > 0:
-            for tensor in self.tensors:
-                tensor.nan_to_num_(0.0, 0.0, 0.0)
-        self.multiply(scale.item())
-
-    def multiply(self, factor: float) -> None:
-        if factor < 1e-30:  # float32 would round such a factor to nothing
-            for tensor in self.tensors:
-                tensor.copy_((tensor.cpu() if tensor.is_mps else tensor).double() * factor)
-        elif factor != 1:
-            for tensor in self.tensors:
-                tensor.mul_(factor)
+        for tensor in self.tensors:
+            tensor.copy_(torch.where(zero_nonfinite > 0, _zeroed(tensor), tensor).double() * scale)
 
 
-def _sum_of_squares(tensors: Sequence[Tensor], mask: bool = False) -> Tensor:
-    # In float64, because the square of a finite float32 can overflow.
-    norms = [
-        torch.linalg.vector_norm(tensor.nan_to_num(0.0, 0.0, 0.0) if mask else tensor, dtype=torch.float64)
-        for tensor in tensors
-    ]
-    stacked = torch.stack(norms)
-    return stacked.dot(stacked)
+def measure_on_host(tensors: Sequence[Tensor]) -> tuple[float, float]:
+    """`GradientGroup.measure` where reading a value costs no wait, so the second pass can be left out."""
+    norm = math.hypot(*[_norm(tensor).item() for tensor in tensors])
+    if math.isfinite(norm * norm):
+        return norm * norm, 0.0
+    norm = math.hypot(*[_norm(_zeroed(tensor)).item() for tensor in tensors])
+    return norm * norm, 1.0
+
+
+def rescale_on_host(tensors: Sequence[Tensor], scale: float, zero_nonfinite: bool) -> None:
+    for tensor in tensors:
+        if zero_nonfinite:
+            tensor.nan_to_num_(0.0, 0.0, 0.0)
+        if scale < 1e-30:  # float32 would round such a factor to nothing
+            tensor.copy_(tensor.cpu().double() * scale)
+        elif scale != 1:
+            tensor.mul_(scale)
+
+
+def _zeroed(tensor: Tensor) -> Tensor:
+    return tensor.nan_to_num(0.0, 0.0, 0.0)
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor, dtype=torch.float64)  # the square of a finite float32 can overflow
 
 
 def group_gradients(tensors: Sequence[Tensor]) -> list[GradientGroup]:

@@ -47,11 +47,17 @@ def test_a_huge_finite_gradient_is_clipped_not_zeroed(gradient):
     assert trainer.logger.rows[1]["clip_grad_norm/nonfinite_steps"] == 0
 
 
+@pytest.fixture(params=["cpu", "cuda"])
+def claimed_device(request):
+    """It only picks between plain numbers and scalar tensors, so CPU gradients can take both ways."""
+    return torch.device(request.param)
+
+
 @pytest.mark.parametrize("force_finite", [True, False])
-def test_only_the_bad_entries_are_zeroed(force_finite):
+def test_only_the_bad_entries_are_zeroed(force_finite, claimed_device):
     weight = nn.Parameter(torch.zeros(5))
     weight.grad = torch.tensor([3, math.nan, -4, math.inf, -math.inf])
-    norm, nonfinite = GradClip(1.0, force_finite).clip(torch.optim.SGD([weight]), torch.device("cpu"))
+    norm, nonfinite = GradClip(1.0, force_finite).clip(torch.optim.SGD([weight]), claimed_device)
     rest = [0, 0, 0] if force_finite else [math.nan, math.inf, -math.inf]
     torch.testing.assert_close(weight.grad, torch.tensor([0.6, rest[0], -0.8, *rest[1:]]), equal_nan=True)
     assert (norm, nonfinite) == (5, 1)
@@ -71,18 +77,18 @@ def test_norms_go_by_the_modality_of_the_whole_step():
     }
 
 
-def test_sparse_complex_and_mixed_dtype_gradients():
+def test_sparse_complex_and_mixed_dtype_gradients(claimed_device):
     table = nn.Embedding(5, 3, sparse=True)
     dtypes = (torch.float64, torch.bfloat16, torch.float16, torch.complex64)
     dense = [nn.Parameter(torch.full((4,), 2.0, dtype=dtype)) for dtype in dtypes]
     (table(torch.tensor([1, 1, 1, 3])).sum() + sum((p * p.conj()).real.sum() for p in dense)).backward()
     unused = [nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(0))]
     unused[1].grad = torch.ones(0)
-    norm, _ = GradClip(2.0).clip(torch.optim.SGD([table.weight, *dense, *unused]), torch.device("cpu"))
-    assert norm.item() == pytest.approx(math.sqrt(3 * 9 + 3 + 4 * 4 * 16))
-    assert table.weight.grad.to_dense()[1].tolist() == pytest.approx([3 * 2 / norm.item()] * 3)
+    norm = float(GradClip(2.0).clip(torch.optim.SGD([table.weight, *dense, *unused]), claimed_device)[0])
+    assert norm == pytest.approx(math.sqrt(3 * 9 + 3 + 4 * 4 * 16))
+    assert table.weight.grad.to_dense()[1].tolist() == pytest.approx([3 * 2 / norm] * 3)
     for parameter in dense:
-        assert parameter.grad.abs().tolist() == pytest.approx([4 * 2 / norm.item()] * 4, rel=0.01)
+        assert parameter.grad.abs().tolist() == pytest.approx([4 * 2 / norm] * 4, rel=0.01)
 
 
 class TwoPlayers(LightningModule):
