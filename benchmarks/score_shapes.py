@@ -18,7 +18,6 @@ from torch import Tensor
 
 from lightning_cosmos import storage
 from lightning_cosmos.callbacks.sample_preview import tile
-from lightning_cosmos.checkpoints.io import open_weights
 from lightning_cosmos.data.media import read_frames
 from lightning_cosmos.data.shapes import COLOURS, DIRECTIONS, SHAPES, draw_clip
 from lightning_cosmos.data.writing import encode_media
@@ -122,14 +121,14 @@ def draw(module: DiffusionModule, scenes: Sequence[Scene], given: Tensor | None,
 def report(run: str, samples: int, guidance: float, steps: int, gif: str | None) -> None:
     require(samples >= 1, f"--samples is {samples}; use 1 or more.")
     require(gif is None or gif.lower().endswith(".gif"), f"--gif is {gif}; give a name that ends in .gif.")
-    frames, height, width = open_weights(run).get("FolderDataModule", {}).get("clip_size", (0, 0, 0))
+    module = load_module(run).to("cuda" if torch.cuda.is_available() else "cpu")
+    frames, height, width = module.clip_size or (0, 0, 0)
     require(
         frames > GIVEN_FRAMES and height == width,
         f"This run has clips of {frames}x{height}x{width}. Score one on square clips of over {GIVEN_FRAMES} frames.",
     )
-    module = load_module(run).to("cuda" if torch.cuda.is_available() else "cpu")
     scenes = list(itertools.islice(itertools.cycle(SCENES), samples))
-    options = {"num_frames": frames, "height": height, "width": width, "steps": steps, "guidance": guidance}
+    options = {"steps": steps, "guidance": guidance}
     print(f"{samples} samples of {frames}x{height}x{width}, {steps} steps, guidance {guidance:g}, on {module.device}")
 
     clips = draw(module, scenes, None, **options)

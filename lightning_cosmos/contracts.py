@@ -73,6 +73,11 @@ def step_output(outputs: Any, key: str = "loss") -> Tensor | float | None:
     return value if isinstance(value, Tensor | float | int) else None
 
 
+def trained_on(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What `FolderDataModule` recorded, if anything. Lightning files it under the name of a subclass, if one ran."""
+    return next((state for state in checkpoint.values() if isinstance(state, Mapping) and "clip_size" in state), {})
+
+
 def derive_seed(*parts: int | str) -> int:
     """A 63-bit seed that depends on nothing but `parts`, on every machine and release."""
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(errors="surrogatepass"), digest_size=8).digest()

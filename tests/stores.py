@@ -16,7 +16,7 @@ DENIED = b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Err
 def unreliable_store():
     """Set `mode` to "ok", "deny" (writes only), "frozen" or "gone". It hits the paths that contain `only`."""
     upstream = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://")
-    store, thaw = SimpleNamespace(mode="ok", only="", written=0), threading.Event()
+    store, thaw = SimpleNamespace(mode="ok", only="", written=0, read=0), threading.Event()
 
     class Relay(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -39,6 +39,7 @@ def unreliable_store():
                 )
                 response = connection.getresponse()
                 status, headers, answer = response.status, response.getheaders(), response.read()
+                store.read += len(answer)
             self.send_response_only(status)
             for header in headers:
                 self.send_header(*header)

@@ -96,7 +96,7 @@ def test_train(tmp_path):
     parameters = {"first_steps": 4, "total_steps": 8, "show_every": 4, "overrides": overrides}
     results = "[int(metrics.index.max()), list(clips_BCTHW.shape), stopped]"
     outputs, results = execute("1_train.ipynb", tmp_path, parameters, results, INTERRUPT_THEN_CONTINUE)
-    assert results == [8, [3, 3, 4, 16, 16], [130, 12]]
+    assert results == [8, [3, 3, 3, 8, 8], [130, 12]]
     assert list(column(tmp_path / "runs/notebook", "train/loss")) == list(range(2, 17, 2))
     assert printed(outputs).count("Iteration 1: ") == 1  # it began once, and only continued after that
     assert len(set(shown(outputs, "image/png"))) >= 4 and len(set(shown(outputs, "image/gif"))) == 3
@@ -123,6 +123,6 @@ def test_fine_tune(tmp_path):
     adapters = load_file(work / "adapters.safetensors")
     assert all(".lora_" in name for name in adapters)
     assert any(tensor.any() for name, tensor in adapters.items() if ".lora_B." in name)
-    assert "Data: 29 clips and 0 images" in printed(outputs)
+    assert "32 usable (clips: 32" in printed(outputs) and "Data: 29 clips and 0 images" in printed(outputs)
     assert len(shown(outputs, "image/png")) == 4
     assert not printed(outputs, "stderr")

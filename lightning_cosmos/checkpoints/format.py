@@ -6,8 +6,6 @@ Any reader of `.ckpt` files opens it, and being one file it appears atomically t
 import os
 import pickle
 import re
-import shutil
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -130,14 +128,16 @@ def _verify_zip(file: IO[bytes], location: str) -> None:
 def read_file(location: str, weights_only: bool = True) -> Any:
     """Tensors are mapped from disk, so they cost memory only as they are read."""
     if not storage.is_local(location):
-        folder = storage.cache_dir("downloads")
-        folder.mkdir(parents=True, exist_ok=True)
-        with storage.open_read(location) as source, tempfile.NamedTemporaryFile(dir=folder) as copy:
-            shutil.copyfileobj(source, copy, _BLOCK)
-            copy.flush()
-            return read_file(copy.name, weights_only)
+        from lightning_cosmos.checkpoints.downloads import local_copy  # Windows has no fcntl
+
+        with local_copy(location) as copy:
+            return _map_file(copy, location, weights_only)
+    return _map_file(storage.normalize(location), location, weights_only)
+
+
+def _map_file(path: str, location: str, weights_only: bool) -> Any:
     try:
-        return torch.load(storage.normalize(location), "cpu", weights_only=weights_only, mmap=True)
+        return torch.load(path, "cpu", weights_only=weights_only, mmap=True)
     except pickle.UnpicklingError as error:
         raise InputError(
             f"{location} holds Python objects besides tensors and plain data, and loading those could run code. If you "

@@ -9,8 +9,6 @@ from lightning_cosmos.cli.run_options import parser_for_weights, usable_device
 from lightning_cosmos.console import log
 from lightning_cosmos.errors import InputError, require
 
-_SUFFIXES = (".mp4", ".gif", ".png")
-
 
 def _parser() -> argparse.ArgumentParser:
     parser = parser_for_weights("sample", "Draw a video or an image from text, an image or a video.")
@@ -77,26 +75,26 @@ def _naming(file: str) -> Iterator[None]:
 def main(argv: list[str]) -> int:
     options = _parser().parse_args(argv)
     out = options.out or next(name for n in range(1 << 30) if not os.path.exists(name := f"sample-{n}.mp4"))
+
+    from lightning_cosmos.data.writing import SUFFIXES, save_clip
+
     suffix = os.path.splitext(out)[1].lower()
-    require(suffix in _SUFFIXES, f"--out must end in {', '.join(_SUFFIXES)}, not {suffix or 'nothing'}.")
+    require(suffix in SUFFIXES, f"--out must end in {', '.join(SUFFIXES)}, not {suffix or 'nothing'}.")
     require(options.fps is None or 0.01 <= options.fps <= 1000, f"--fps is {options.fps}; use 0.01 to 1000.")
 
     import torch
 
     from lightning_cosmos.checkpoints.io import open_weights
     from lightning_cosmos.cli.wiring import quiet_libraries
-    from lightning_cosmos.data.writing import encode_media
+    from lightning_cosmos.contracts import trained_on
     from lightning_cosmos.modules.loading import module_from
 
     quiet_libraries()
     device = usable_device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     checkpoint = open_weights(options.run)
-    data = checkpoint.get("FolderDataModule", {})
+    data = trained_on(checkpoint)
     module = module_from(checkpoint, ema=options.ema, pretrained=options.pretrained).to(device)
-    chosen = (options.num_frames, options.height, options.width)
-    size = [t if value is None else value for value, t in zip(chosen, data.get("clip_size", [None] * 3), strict=True)]
-    require(None not in size, "This checkpoint does not record a size. Give --num_frames, --height and --width.")
-    module.check_size(*size)
+    size = list(module.sample_size(options.num_frames, options.height, options.width))
     given = _given_frames(options, size, module.tokenizer.temporal)
     if suffix == ".png" and options.num_frames is None and given is None:
         size[0] = 1
@@ -120,7 +118,6 @@ def main(argv: list[str]) -> int:
             guidance=guidance,
             seed=options.seed,
         )
-    frames = clip[0].permute(1, 2, 3, 0).cpu().numpy()
-    storage.write_bytes(out, encode_media(frames, suffix, options.fps or data.get("fps") or 16))
+    save_clip(clip[0], out, fps=options.fps or data.get("fps") or 16)
     print(f"Wrote {out}")
     return 0

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_cosmos.data.datamodule import FolderDataModule
     from lightning_cosmos.data.workers import shield_worker
+    from lightning_cosmos.data.writing import save_clip
 
-__all__ = ["FolderDataModule", "shield_worker"]
-_HOMES = {"FolderDataModule": "datamodule", "shield_worker": "workers"}
+__all__ = ["FolderDataModule", "save_clip", "shield_worker"]
+_HOMES = {"FolderDataModule": "datamodule", "save_clip": "writing", "shield_worker": "workers"}
 
 
 def __getattr__(name: str) -> Any:

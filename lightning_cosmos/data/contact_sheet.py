@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lightning_cosmos import storage
+from lightning_cosmos.data.files import UnreadableFile
 from lightning_cosmos.data.index import Entry, FolderIndex
-from lightning_cosmos.data.media import UnreadableFile, read_frames
+from lightning_cosmos.data.media import read_frames
 from lightning_cosmos.text import printable
 
 if TYPE_CHECKING:

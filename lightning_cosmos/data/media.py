@@ -16,8 +16,6 @@ from lightning_cosmos.data.video import read_video
 from lightning_cosmos.errors import require
 from lightning_cosmos.storage import Location
 
-__all__ = ["MediaInfo", "UnreadableFile", "probe", "read_frames", "resampled_length", "source_indices"]
-
 Kind = Literal["image", "video"]
 
 # Stored times and typed rates (23.976) are rounded, so a moment this close to a frame counts as that frame.

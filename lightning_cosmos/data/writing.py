@@ -1,15 +1,35 @@
-"""Frames as the bytes of an mp4, GIF or PNG file."""
+"""Frames as an mp4, GIF or PNG file."""
 
 import io
 import math
+import os
 from fractions import Fraction
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lightning_cosmos import storage
 from lightning_cosmos.errors import require
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 SUFFIXES = (".mp4", ".gif", ".png")
 _SHORTEST_GIF_DELAY = 2  # centiseconds; browsers play anything shorter at 10 fps
+
+
+def save_clip(clip: "Tensor", out: storage.Location, *, fps: float = 16.0) -> None:
+    """Write a uint8 clip (3, T, H, W) to an `.mp4`, a `.gif`, or a `.png` with the frames side by side.
+
+    Example::
+
+        save_clip(module.generate("a red disc moving left")[0], "disc.gif", fps=4)
+    """
+    require(
+        clip.ndim == 4 and len(clip) == 3,
+        f"The clip is {tuple(clip.shape)}; give one of (3, T, H, W), such as generate(...)[0].",
+    )
+    storage.write_bytes(out, encode_media(clip.permute(1, 2, 3, 0).cpu().numpy(), os.path.splitext(out)[1], fps))
 
 
 def encode_media(frames: np.ndarray, suffix: str, fps: float) -> bytes:

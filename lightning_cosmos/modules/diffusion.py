@@ -72,6 +72,7 @@ class DiffusionModule(CosmosModule):
             lora.attach(net)
         self._base: str | None = None  # fingerprint of the frozen weights, while they are just the pretrained ones
         self._batch_number = 0
+        self.clip_size: tuple[int, ...] | None = None  # frames, height and width in training, if known
 
     # Weights
 
@@ -130,6 +131,7 @@ class DiffusionModule(CosmosModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
+        self.clip_size = self.clip_size or tuple(contracts.trained_on(checkpoint).get("clip_size", ())) or None
         own, optional = self.state_dict(), self.optional_weights(checkpoint)
         if BASE_KEY in checkpoint:
             checkpoint["state_dict"] = {**{name: own[name] for name in optional}, **checkpoint["state_dict"]}
@@ -139,6 +141,7 @@ class DiffusionModule(CosmosModule):
     def setup(self, stage: str) -> None:
         if size := getattr(self.trainer.datamodule, "clip_size", None):  # type: ignore[attr-defined]
             self.check_size(*size)
+            self.clip_size = size
 
     def check_size(self, frames: int, height: int, width: int) -> None:
         """Refuse a size in pixels that the tokenizer or the network cannot take, naming the nearest that they can."""
@@ -235,21 +238,29 @@ class DiffusionModule(CosmosModule):
 
     # Sampling
 
+    def sample_size(self, frames: int | None, height: int | None, width: int | None) -> tuple[int, int, int]:
+        """These, with the training size for those that are None."""
+        known = zip((frames, height, width), self.clip_size or (None,) * 3, strict=True)
+        size: Any = tuple(trained if chosen is None else chosen for chosen, trained in known)
+        require(None not in size, "The size of the training clips is not known. Give num_frames, height and width.")
+        self.check_size(*size)
+        return size
+
     @torch.no_grad()
     def generate(
         self,
         prompts: str | Sequence[str] | Tensor,
         *,
-        num_frames: int,
-        height: int,
-        width: int,
+        num_frames: int | None = None,
+        height: int | None = None,
+        width: int | None = None,
         given: Tensor | None = None,
         negative_prompt: str | Tensor | None = None,
         steps: int = 35,
         guidance: float = 0.0,
         seed: int = 0,
     ) -> Tensor:
-        """Draw uint8 clips (B, 3, T, H, W).
+        """Draw uint8 clips (B, 3, T, H, W), by default of the size that it trained on.
 
         Args:
             prompts: Captions, or their embeddings (B, tokens, width).
@@ -264,7 +275,7 @@ class DiffusionModule(CosmosModule):
         """
         if self._placed_by is None:
             self.configure_model()
-        self.check_size(num_frames, height, width)
+        num_frames, height, width = self.sample_size(num_frames, height, width)
         text = self.embed(prompts)
         if given is not None:
             require(

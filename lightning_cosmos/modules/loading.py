@@ -13,15 +13,17 @@ from lightning_cosmos.errors import require
 from lightning_cosmos.modules.diffusion import BASE_KEY, SOURCE_KEY, DiffusionModule
 
 
-def load_module(source: storage.Location, *, ema: bool = True, pretrained: str | None = None) -> DiffusionModule:
+def load_module(
+    run: storage.Location, *, ema: bool = True, pretrained: storage.Location | None = None
+) -> DiffusionModule:
     """The module of a checkpoint, or of a run's newest, ready to `generate`.
 
     Args:
-        source: A run folder or a checkpoint.
+        run: A run folder or a checkpoint.
         ema: Use the averaged weights, if it has them.
         pretrained: Where the base model and its encoders are now, if they have moved.
     """
-    return module_from(open_weights(source), ema=ema, pretrained=pretrained)
+    return module_from(open_weights(run), ema=ema, pretrained=os.fspath(pretrained) if pretrained else None)
 
 
 def _has_moved(encoder_source: str, base_source: str | None) -> bool:

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints import find_checkpoint, load_checkpoint
 from lightning_cosmos.loggers import load_metrics
-from lightning_cosmos.modules import DiffusionModule, load_module
+from lightning_cosmos.modules import DiffusionModule, export_run, load_module
 from lightning_cosmos.networks import CosmosDiT, LoRA
 from tests import runs, tiny_models
 from tests.cli.post_training import cosmos, fit, flags, losses, refusal, write_footage
@@ -113,6 +113,15 @@ def test_export_precision_and_refusals(world, tmp_path, capsys):
     assert "--overwrite" in refusal(capsys, "export", run, out)
     assert "has no adapters" in refusal(capsys, "export", run, tmp_path / "a.safetensors")
     assert "no checkpoint" in refusal(capsys, "export", tmp_path / "typo", tmp_path / "out")
+
+
+def test_export_from_python(world, tmp_path):
+    file = export_run(world.runs["lora"], tmp_path, format="nvidia", pretrained=world.base)
+    assert file == str(tmp_path / "model.pt")
+    assert_same_output(CosmosDiT.from_pretrained(file), trained(world.runs["lora"], "lora"))
+    for wrong, hint in (({"format": "onnx"}, "use diffusers, lora, nvidia"), ({"dtype": "int8"}, "use 'float32'")):
+        with pytest.raises(ValueError, match=hint):
+            export_run(world.runs["lora"], tmp_path, **wrong)
 
 
 def test_checkpoints_hold_only_what_trains_and_open_in_plain_lightning(world):

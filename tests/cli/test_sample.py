@@ -4,7 +4,12 @@ import pytest
 import torch
 from PIL import Image
 
-from lightning_cosmos.modules import load_module
+from lightning_cosmos import build
+from lightning_cosmos.checkpoints import find_checkpoint
+from lightning_cosmos.data import FolderDataModule, save_clip
+from lightning_cosmos.errors import InputError
+from lightning_cosmos.modules import DiffusionModule, load_module
+from tests import runs
 from tests.cli.post_training import cosmos, fit, flags, refusal, write_footage
 from tests.data.clips import decode_all, numbered, numbers_of, photo, write_clip, write_image
 from tests.tiny_models import write_pipeline
@@ -84,3 +89,22 @@ def test_refusals(run, tmp_path, monkeypatch, capsys, options, message):
     write_clip(tmp_path / "in.mp4", numbered(4))
     (tmp_path / "empty.png").touch()
     assert message in refusal(capsys, "sample", run, *options)
+
+
+class MyFolder(FolderDataModule):
+    pass
+
+
+def test_python_draws_at_the_training_size_and_saves_it(tmp_path):
+    options = runs.options(tmp_path, {"trainer.max_steps": 1, "preview": None})
+    trainer, model, _ = build("quickstart", options)
+    with pytest.raises(InputError, match="Give num_frames, height and width"):
+        model.generate("a disc", height=8, width=8)
+    trainer.fit(model, datamodule=MyFolder(demo_files=8, num_frames=2, height=8, width=12))
+    for module in (model, load_module(tmp_path), DiffusionModule.load_from_checkpoint(find_checkpoint(tmp_path))):
+        assert module.generate("a disc", steps=1).shape == (1, 3, 2, 8, 12)
+    clips = model.generate("a disc", steps=1, width=4)
+    save_clip(clips[0], tmp_path / "strip.png")
+    assert np.array_equal(Image.open(tmp_path / "strip.png"), torch.cat(clips[0].unbind(1), -1).permute(1, 2, 0))
+    with pytest.raises(InputError, match=r"generate\(...\)\[0\]"):
+        save_clip(clips, tmp_path / "all.gif")

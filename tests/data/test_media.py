@@ -16,8 +16,8 @@ from PIL import Image, ImageOps
 
 from lightning_cosmos import storage
 from lightning_cosmos.data import media, timeline
-from lightning_cosmos.data.files import Source, UnavailableFile
-from lightning_cosmos.data.media import MediaInfo, UnreadableFile, probe, read_frames, resampled_length, source_indices
+from lightning_cosmos.data.files import Source, UnavailableFile, UnreadableFile
+from lightning_cosmos.data.media import MediaInfo, probe, read_frames, resampled_length, source_indices
 from lightning_cosmos.errors import InputError
 from tests.data.clips import (
     X264_OPEN,
