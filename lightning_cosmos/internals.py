@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import FSDPStrategy, Strategy
 from torch import Tensor
@@ -59,6 +60,42 @@ def set_epoch(trainer: Trainer, epoch: int) -> None:
     trainer.fit_loop.epoch_progress.current.completed = epoch
 
 
+def training_loaders(trainer: Trainer) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else combined.flattened
+
+
+def batches_read(fit_loop_state: dict[str, Any]) -> int:
+    return fit_loop_state["epoch_loop.batch_progress"]["current"]["ready"]
+
+
+def without_unstarted_epoch(fit_loop_state: dict[str, Any]) -> dict[str, Any]:
+    """A state taken in `on_train_epoch_start`, as it was when the epoch before had just ended."""
+    progress = {
+        kind: {**counts, "ready": counts["started"]} for kind, counts in fit_loop_state["epoch_progress"].items()
+    }
+    return {**fit_loop_state, "epoch_progress": progress}
+
+
+def begin_next_epoch(trainer: Trainer) -> None:
+    """After a resume from an epoch's end, start the next as an unbroken run would: with its hooks and a new shuffle."""
+    loop = trainer.fit_loop.epoch_loop
+    if loop.restarted_on_train_batch_end:
+        loop.batch_progress.increment_completed()
+        loop._batches_that_stepped += 1
+    for each in (trainer.fit_loop, loop, loop.val_loop):
+        each.on_iteration_done()  # forgets that there was a restart
+
+
+def reopen_epoch(trainer: Trainer) -> Iterator[Any]:
+    """After a resume inside an epoch, start its loaders anew. Training goes on with what is left in the iterator."""
+    loop: Any = trainer.fit_loop
+    for loader in training_loaders(trainer):
+        _set_sampler_epoch(loader, loop.epoch_progress.current.processed)
+    loop._restarting = False  # or a plateau schedule would miss this epoch's end
+    return iter(loop._data_fetcher).iterator
+
+
 def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
     """What `trainer.save_checkpoint` would write. Every rank must call it."""
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
@@ -83,6 +120,11 @@ def unscale_once(scaler: Any, optimizer: Optimizer) -> None:
 
 def lerp_all(targets: list[Tensor], sources: list[Tensor], weight: float) -> None:
     torch._foreach_lerp_(targets, sources, weight)
+
+
+def leave_out_anonymous(logger: Any) -> None:
+    """Lightning's W&B logger passes `anonymous=None`, which W&B warns about."""
+    logger._wandb_init.pop("anonymous", None)
 
 
 def record_allocations(max_entries: int | None) -> None:

@@ -186,6 +186,7 @@ class Background(Generic[T]):
 
     def __init__(self, function: Callable[[], T], thread_name: str) -> None:
         self.error: BaseException | None = None
+        self._ended = threading.Event()
         self._thread = threading.Thread(target=self._run, args=(function,), name=thread_name, daemon=True)
         self._thread.start()
 
@@ -194,11 +195,13 @@ class Background(Generic[T]):
             self._result = function()
         except BaseException as error:
             self.error = error
+        self._ended.set()
 
     def done(self, wait_seconds: float) -> bool:
-        # Joined, not signalled: a thread that is still freeing tensors when Python exits aborts the process.
-        self._thread.join(wait_seconds)
-        return not self._thread.is_alive()
+        if not self._ended.wait(wait_seconds):  # not `join`: after Ctrl-C in that, Python takes the thread for ended
+            return False
+        self._thread.join()  # a thread that is still freeing tensors when Python exits aborts the process
+        return True
 
     def result(self) -> T:
         if self.error is not None:

@@ -1,9 +1,10 @@
+import warnings
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
@@ -16,8 +17,9 @@ from lightning_cosmos.callbacks.lookup import callbacks_of
 from lightning_cosmos.callbacks.power_ema import PowerEMA
 from lightning_cosmos.callbacks.timing import paused
 from lightning_cosmos.callbacks.watchdog import feed_watchdogs
-from lightning_cosmos.checkpoints import find, rng
+from lightning_cosmos.checkpoints import find
 from lightning_cosmos.checkpoints.io import VerifiedCheckpointIO
+from lightning_cosmos.checkpoints.position import Position
 from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.checkpoints.saver import BackgroundSaver
 from lightning_cosmos.checkpoints.signals import StopRequests
@@ -26,7 +28,7 @@ from lightning_cosmos.console import log
 from lightning_cosmos.data.workers import shield_worker
 from lightning_cosmos.errors import RunError, brief, require
 
-_RNG_KEY = "cosmos_rng_states"
+_RESTARTED_LOADER = "You're resuming from a checkpoint that ended before the epoch ended"  # Lightning's warning
 
 
 class Checkpointer(EveryN, Checkpoint):
@@ -40,6 +42,8 @@ class Checkpointer(EveryN, Checkpoint):
         dirpath: A path or URL. By default `checkpoints` in the trainer's `default_root_dir`.
         fallback_dir: A local folder for checkpoints that `dirpath` does not take. By default in the user's cache.
         timeout: Seconds for which a failing or frozen write is retried, before the fallback is used.
+        skip_trained_batches: On resume, shuffle the epoch as before and read past its trained batches. This concerns
+            loaders that have a length and no state of their own.
 
     Example::
 
@@ -55,6 +59,7 @@ class Checkpointer(EveryN, Checkpoint):
         dirpath: str | None = None,
         fallback_dir: str | None = None,
         timeout: float = DEFAULT_TIMEOUT,
+        skip_trained_batches: bool = True,
     ) -> None:
         super().__init__(every_n, barrier_after_run=False)
         require(keep is None or keep >= 1, f"Checkpointer: keep is {keep}; use 1 or more, or null to keep all.")
@@ -64,11 +69,15 @@ class Checkpointer(EveryN, Checkpoint):
         self.dirpath = dirpath
         self.fallback_dir = fallback_dir
         self.timeout = timeout
+        self.skip_trained_batches = skip_trained_batches
+        self.best_model_path = ""  # the newest, as with a ModelCheckpoint that monitors nothing
         self._saver: BackgroundSaver | None = None
         self._stop: StopRequests | None = None
-        self._rng_state: dict[str, Any] | None = None
+        self._position = Position(skip_trained_batches)
         self._saved = 0  # the iteration of the latest save, or of the start
         self._owed = False  # a save was put off because its step was unstable
+        self._after_epoch = False  # a save waits for the epoch's validation and last hooks
+        self._start_checked = False
         self._prepared = False
         self._stop_put_off = False
 
@@ -95,8 +104,12 @@ class Checkpointer(EveryN, Checkpoint):
         self._io = chosen if isinstance(chosen, VerifiedCheckpointIO) else VerifiedCheckpointIO()
         folder, fallback = self.folders(trainer)
         self._io.fallbacks[folder], self._io.loaded = fallback, None
+        # Lightning takes the first checkpoint callback for `ckpt_path="best"`, and ours must see the others' state.
+        order = callbacks_of(trainer, Callback)
+        trainer.callbacks = sorted(order, key=lambda callback: isinstance(callback, Checkpointer))  # type: ignore[attr-defined]
         if stage != "fit":
             return
+        self._position, self._start_checked = Position(self.skip_trained_batches), False
         twins = callbacks_of(trainer, Checkpointer)
         require(
             sum(twin.folders(trainer)[0] == folder for twin in twins) == 1,
@@ -107,24 +120,40 @@ class Checkpointer(EveryN, Checkpoint):
         self._stop = StopRequests(trainer, _host_group(trainer), self.resources) if twins[-1] is self else None
         self.resources.callback(self._saver.close)
 
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._position.on_fit_start(trainer)
+
+    def check_start(self, trainer: Trainer) -> None:
+        if self._saver is not None and not self._start_checked:
+            self._start_checked = True
+            self._saver.damaged = find.damaged_after(self.folders(trainer)[0], trainer.global_step, Ranks.of(trainer))
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        assert self._saver is not None
-        self._saved, self._owed, self._prepared = trainer.global_step, False, False
-        self._saver.damaged = find.damaged_after(self.folders(trainer)[0], trainer.global_step, Ranks.of(trainer))
+        self._saved = trainer.global_step
+        self._owed = self._after_epoch = self._prepared = False
         loader = trainer.train_dataloader
         if getattr(loader, "num_workers", 0) and loader.worker_init_fn is not shield_worker and trainer.is_global_zero:  # type: ignore[union-attr]
             log.warning(
                 "a SIGTERM to the whole job would end the loader's workers before the run can save, unless their "
                 "worker_init_fn is or calls lightning_cosmos.data.shield_worker."
             )
+        if self._position.restore_loader(trainer, lambda: feed_watchdogs(trainer)):
+            self.resources.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", _RESTARTED_LOADER)
         if self._stop and (number := self._stop.agreed()):  # nothing is new, so nothing needs saving
             self._stop.exit(number)
 
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._position.on_epoch_start(trainer)
+        if self._after_epoch:
+            self._save(trainer, prune=True)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._position.on_epoch_end()
+
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._rng_state is not None:  # only now, because starting a loader draws a number
-            rng.restore(self._rng_state, trainer.strategy.root_device)
-            self._rng_state = None
+        self._position.on_batch_start(trainer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -135,6 +164,7 @@ class Checkpointer(EveryN, Checkpoint):
                 trainer.should_stop, self._stop_put_off = False, True
             return
         trainer.should_stop = stop
+        self._position.on_step_end(trainer)
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
         if self._stop and (number := self._stop.agreed()):
             if self._save_and_wait(trainer) is None and trainer.is_global_zero:
@@ -150,7 +180,8 @@ class Checkpointer(EveryN, Checkpoint):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, iteration: int
     ) -> None:
         self._owed = _is_unstable(trainer)
-        if not self._owed:
+        self._after_epoch = not self._owed and trainer.is_last_batch and self._position.is_ours_to_keep(trainer)
+        if not self._owed and not self._after_epoch:
             self._save(trainer, prune=True)
 
     def _prepare(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -172,9 +203,9 @@ class Checkpointer(EveryN, Checkpoint):
         with paused(trainer, "checkpoint"):
             self._saver.wait()
             checkpoint = internals.dump_checkpoint(trainer)
-            checkpoint[_RNG_KEY] = Ranks.of(trainer).each(lambda: rng.capture(trainer.strategy.root_device))
+            self._position.add_to(checkpoint, trainer)
             self._saver.save(checkpoint, trainer.global_step, prune)
-        self._saved, self._prepared = trainer.global_step, True
+        self._saved, self._prepared, self._after_epoch = trainer.global_step, True, False
 
     def _save_and_wait(self, trainer: Trainer) -> str | None:
         """Returns why the present state is not where it was asked to go, if it is not."""
@@ -182,6 +213,7 @@ class Checkpointer(EveryN, Checkpoint):
         if trainer.global_step != self._saved:
             self._save(trainer, prune=not _is_unstable(trainer))
         self._saver.wait()
+        self.best_model_path = self._saver.newest or self.best_model_path
         return self._saver.failure
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -200,11 +232,13 @@ class Checkpointer(EveryN, Checkpoint):
             find.verify(target, Ranks(alone=True))
         except Exception as error:
             raise RunError(f"Cannot write {target} ({brief(error)}). The checkpoint is kept in {source}.") from error
+        self.best_model_path = target
         storage.remove(source)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        states = checkpoint.get(_RNG_KEY, [])
-        self._rng_state = states[trainer.global_rank] if len(states) == trainer.world_size else None
+        if trainer.state.fn == "fit":
+            self._position.load(checkpoint, trainer)
+            self.best_model_path = self._io.loaded or ""
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         with suppress(Exception):  # a save in flight may finish, but its failure must not hide the first one

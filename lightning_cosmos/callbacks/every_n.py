@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_cosmos import uploads
+from lightning_cosmos.callbacks.lookup import callbacks_of
 from lightning_cosmos.errors import require
 from lightning_cosmos.loggers.jsonl import JSONLLogger
 
@@ -71,7 +72,12 @@ class EveryN(ScopedCallback):
         every_n = self.interval(trainer)
         return every_n > 0 and ((iteration // self.step_size) % every_n == 0 or (self.run_at_start and iteration == 1))
 
+    def check_start(self, trainer: Trainer) -> None:
+        """Raise to refuse the restored run, before any callback has changed its files."""
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for callback in callbacks_of(trainer, EveryN):
+            callback.check_start(trainer)
         self._iteration = trainer.global_step
         self.resources.callback(uploads.flush)
         for logger in trainer.loggers:

@@ -107,10 +107,9 @@ class LossRecord(WindowedCallback):
         totals = self._window.close(trainer)
         self._samples_before += round(totals["samples"].sum)
         prefix = f"train{self._tag}"
-        row = {
+        row: dict[str, float] = {
             **_means(prefix, totals),
-            f"{prefix}/img_unstable_count": round(totals["image_loss"].nonfinite),
-            f"{prefix}/video_unstable_count": round(totals["video_loss"].nonfinite),
+            **_unstable_by_modality(prefix, totals),
             f"{prefix}/unstable_count": round(_overall(totals, "loss").nonfinite),
             "iteration": iteration,
             "sample_counter": self._samples_before,
@@ -150,7 +149,8 @@ class LossRecord(WindowedCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._leads and (size := self.batch_size_fn(batch)):
+        is_prediction = isinstance(outputs, torch.Tensor) and outputs.numel() > 1
+        if self._leads and not is_prediction and (size := self.batch_size_fn(batch)):
             self._add(self._validation, pl_module, outputs, batch, size, 1)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -173,6 +173,13 @@ def _forget_absent(trainer: Trainer, key: str, row: dict[str, float]) -> None:
     """After a window with no finite loss, monitors and the progress bar must not go on seeing an old, healthy one."""
     if key not in row and key in trainer.callback_metrics:
         trainer.callback_metrics[key] = torch.tensor(float("nan"))
+
+
+def _unstable_by_modality(prefix: str, totals: dict[str, Total]) -> dict[str, int]:
+    named = {"img": totals["image_loss"], "video": totals["video_loss"]}
+    if not any(total.weight or total.nonfinite for total in named.values()):
+        return {}
+    return {f"{prefix}/{name}_unstable_count": round(total.nonfinite) for name, total in named.items()}
 
 
 def _overall(totals: dict[str, Total], loss: str) -> Total:

@@ -1,6 +1,7 @@
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_cosmos import internals
 from lightning_cosmos.callbacks.every_n import EveryN
@@ -30,7 +31,8 @@ class Validation(EveryN):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         if self.on_start and trainer.global_step == 0:
-            self.every_n_impl(trainer, pl_module, None, None, 0)
+            with isolate_rng():  # like Lightning's sanity check, it leaves the first shuffle as it would be
+                self.every_n_impl(trainer, pl_module, None, None, 0)
 
     def every_n_impl(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, iteration: int

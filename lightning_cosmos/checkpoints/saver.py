@@ -29,6 +29,7 @@ class BackgroundSaver:
         self.folder, self.fallback, self.keep, self.timeout = folder, fallback, keep, timeout
         self.damaged: Collection[str] = ()  # removed once a new checkpoint is safe
         self.failure: str | None = None  # why the latest save is not where it was asked to go
+        self.newest: str | None = None
         self._ranks = ranks
         self._while_waiting = while_waiting
         self._buffers = HostBuffers()
@@ -69,6 +70,7 @@ class BackgroundSaver:
             except RunError as error:
                 failures.append(f"{path} ({error})")
                 continue
+            self.newest = path
             self.damaged = [damaged for damaged in self.damaged if damaged != path]
             if prune and self._ranks.rank == 0:
                 self._prune(folder, iteration)

@@ -7,13 +7,24 @@ from contextlib import suppress
 from datetime import datetime, timezone
 from typing import Any
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_cosmos import storage, uploads
+from lightning_cosmos import internals, storage, uploads
 from lightning_cosmos.console import log
 from lightning_cosmos.errors import brief
-from lightning_cosmos.loggers.rows import STEP, TRAIN_FILE, Row, encode, merge, parts_folder, read_rows, to_json
+from lightning_cosmos.loggers.rows import (
+    EVAL_FILE,
+    STEP,
+    TRAIN_FILE,
+    Row,
+    encode,
+    merge,
+    parts_folder,
+    read_rows,
+    to_json,
+)
 from lightning_cosmos.redaction import redact
 
 _ROWS_PER_PART = 32
@@ -109,11 +120,11 @@ class _RemoteFile:
 class JSONLLogger(Logger):
     """Write `metrics.jsonl`: one strict-JSON object a step, with `global_step`, `created_at` and all of its keys.
 
-    Only rank 0 writes, and each row is flushed at once. NaN becomes null.
+    Only rank 0 writes, and each row is flushed at once. NaN becomes null. The rows of `trainer.validate` and
+    `trainer.test` go to `metrics.eval.jsonl`.
 
     Args:
         save_dir: A path or any fsspec URL.
-        filename: The file's name in that folder.
 
     Example::
 
@@ -121,12 +132,16 @@ class JSONLLogger(Logger):
             logger.log_metrics({"loss": 0.5}, step=1)
     """
 
-    def __init__(self, save_dir: str | os.PathLike[str], *, filename: str = TRAIN_FILE) -> None:
+    def __init__(self, save_dir: str | os.PathLike[str]) -> None:
         super().__init__()
         self._save_dir = storage.normalize(save_dir)
-        self._location = storage.join(save_dir, filename)
         self._file: _LocalFile | None = None
-        self._remote = None if storage.is_local(save_dir) else _RemoteFile(self._location)
+        self._starting: tuple[Trainer, int] | None = None  # a `fit` that has not rewound yet, and its step beforehand
+        self._aim_at(TRAIN_FILE)
+
+    def _aim_at(self, filename: str) -> None:
+        self._location = storage.join(self._save_dir, filename)
+        self._remote = None if storage.is_local(self._save_dir) else _RemoteFile(self._location)
 
     @property
     def name(self) -> str:
@@ -147,6 +162,17 @@ class JSONLLogger(Logger):
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """The file holds metrics only."""
 
+    @rank_zero_only
+    def log_graph(self, model: Any, input_array: Any = None) -> None:
+        """Lightning calls this as each run starts. It is a logger's only sight of the trainer."""
+        if (trainer := internals.attached_trainer(model)) is None:
+            return
+        if trainer.state.fn == "fit":
+            self._starting = (trainer, trainer.global_step)
+        else:  # their steps start anew, and would overwrite those of training
+            self.finalize("success")
+            self._aim_at(EVAL_FILE)
+
     def _open(self, up_to_step: float = float("inf")) -> _LocalFile:
         """Bring the file to a clean state: each step once, in order, and no torn line."""
         remote = self._remote
@@ -163,6 +189,7 @@ class JSONLLogger(Logger):
                 aside = f"{stem}.before-{time.strftime('%Y%m%d-%H%M%S')}.jsonl"
                 uploads.put(aside, encode(rows))
                 log.warning(f"this run starts at step 0, so the rows of an earlier one move to {redact(aside)}.")
+                kept = []
             self._file = _LocalFile(path, kept)
         except OSError as error:
             spare = os.path.join(tempfile.mkdtemp(prefix="cosmos-"), TRAIN_FILE)
@@ -176,11 +203,15 @@ class JSONLLogger(Logger):
     @rank_zero_only
     def rewind(self, step: int) -> None:
         """Drop the rows after `step`, which a resumed run is about to log again. Our callbacks call this."""
+        self._starting = None
         if self._file is None or self._file.last_step > step or not self._file.in_order:
             self._open(step)
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        if self._starting is not None and step is not None:  # without our callbacks, the first row has to tell
+            trainer, step_before = self._starting
+            self.rewind(step if trainer.ckpt_path or step_before else 0)
         file = self._file or self._open()
         values = to_json(metrics)
         named_step = values.pop(STEP, None)
@@ -193,15 +224,13 @@ class JSONLLogger(Logger):
 
     @rank_zero_only
     def finalize(self, status: str) -> None:
-        if (file := self._file) is None:
-            return
-        if self._remote or not file.in_order:
-            self._open()
-        self._file = None
-        if self._remote:
-            if uploads.flush():
+        if (file := self._file) is not None:
+            if self._remote or not file.in_order:
+                self._open()
+            if self._remote and uploads.flush():
                 shutil.rmtree(os.path.dirname(file.path), ignore_errors=True)
-            self._remote = _RemoteFile(self._location)
+        self._file = self._starting = None
+        self._aim_at(TRAIN_FILE)
 
     def __enter__(self) -> "JSONLLogger":
         return self

@@ -90,6 +90,7 @@ def plot_runs(*runs: storage.Location) -> "Figure":
     from matplotlib.figure import Figure
 
     require(runs, "There is nothing to plot. Give one or more run folders.")
+    require(not isinstance(runs[0], list | tuple), "Give the runs one by one: plot_runs(*runs).")
     folders = list(dict.fromkeys(_folder(run) for run in runs))
     loaded = [
         _Run(name, _read(folder), {"color": _COLOURS[n % len(_COLOURS)], "linestyle": _DASHES[n // len(_COLOURS) % 4]})

@@ -62,6 +62,8 @@ def read_rows(file: str) -> list[Row]:
 
 def load_metrics(run: storage.Location, *, filename: str = TRAIN_FILE) -> list[Row]:
     """A run's metrics, one dict a step: `pandas.DataFrame(load_metrics(run))`. The run may be live, or on S3."""
+    if storage.name(run).endswith(".jsonl"):
+        run, filename = storage.parent(run), storage.name(run)
     rows = read_rows(storage.join(run, filename))
     if not rows and not storage.list_names(run):
         raise InputError(f"There is no run at {run}. Give the folder that holds {filename}.")

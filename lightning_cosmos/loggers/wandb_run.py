@@ -9,7 +9,7 @@ from urllib.parse import urlparse
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_cosmos import storage, uploads
+from lightning_cosmos import internals, storage, uploads
 from lightning_cosmos.console import log
 from lightning_cosmos.errors import brief, require
 from lightning_cosmos.redaction import redact
@@ -149,6 +149,7 @@ class WandbRunLogger(WandbLogger):
         # W&B's own record of the command line, console and git remote would bypass our redaction.
         private = {"x_disable_meta": True, "disable_git": True, "console": "off"}
         super().__init__(save_dir=self.local_folder, settings=private, **options)
+        internals.leave_out_anonymous(self)
         self._run = super().experiment
 
     @rank_zero_only

@@ -124,3 +124,13 @@ def test_an_open_window_survives_a_checkpoint(tmp_path):
 def test_the_multiplier_must_be_positive():
     with pytest.raises(InputError, match="logging_iter_multiplier"):
         LossRecord(0)
+
+
+def test_predictions_are_not_taken_for_a_loss_and_tuples_get_no_modality_keys():
+    class Predicting(Toy):
+        def validation_step(self, batch, batch_idx):
+            return self(batch[0])
+
+    trainer = make_trainer(LossRecord())
+    trainer.fit(Predicting(), toy_loader(8), toy_loader(8))
+    assert [key for key in trainer.logger.rows[2] if "/" in key] == ["train/loss", "train/unstable_count"]

@@ -9,13 +9,15 @@ import threading
 import pytest
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from lightning_cosmos import storage
-from lightning_cosmos.callbacks import Checkpointer, DivergenceGuard, GradClip, LossRecord
+from lightning_cosmos.callbacks import Checkpointer, DivergenceGuard, GradClip, LossRecord, Validation
 from lightning_cosmos.checkpoints import find_checkpoint, load_checkpoint, saver
 from lightning_cosmos.checkpoints.find import fallback_for
 from lightning_cosmos.errors import RunError
+from lightning_cosmos.loggers import JSONLLogger
 from tests.checkpoints.test_files import flip
 from tests.stores import unreliable_store
 from tests.toy import Batches, Scripted, Toy, flat_weights, make_trainer, scripted, toy_data, toy_loader
@@ -179,3 +181,25 @@ def test_a_streak_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, bad
     with pytest.raises(RunError, match="5 unstable steps in a row.*from iteration 4"):
         guarded(tmp_path).fit(Scripted(), scripted(*[("video", 1, 1)] * 3, *[bad] * 20))
     assert saved(tmp_path / "checkpoints") == [2]
+
+
+def test_a_refused_start_leaves_the_metrics_alone(tmp_path):
+    def trainer():
+        callbacks = (Validation(2, on_start=True), LossRecord(), Checkpointer(2))
+        return make_trainer(*callbacks, logger=JSONLLogger(tmp_path), default_root_dir=tmp_path, max_steps=4)
+
+    trainer().fit(Toy(), toy_loader(), toy_loader(8))
+    before = (tmp_path / "metrics.jsonl").read_bytes()
+    with pytest.raises(RunError, match="ahead of this run"):
+        trainer().fit(Toy(), toy_loader(), toy_loader(8))
+    assert [file.read_bytes() for file in tmp_path.glob("metrics*")] == [before]
+
+
+@pytest.mark.parametrize("monitored", [False, True])
+def test_best_is_the_monitors_choice_or_else_the_newest(tmp_path, monitored):
+    others = [ModelCheckpoint(tmp_path / "best", monitor="val/loss", mode="max")] if monitored else []
+    trainer = make_trainer(Checkpointer(3), LossRecord(), *others, default_root_dir=tmp_path, max_epochs=2)
+    trainer.fit(Toy(), toy_loader(8), toy_loader(8))
+    trainer.validate(dataloaders=toy_loader(8), ckpt_path="best")
+    expected = "best/epoch=0-step=2.ckpt" if monitored else "checkpoints/iter_000000004.ckpt"
+    assert trainer.ckpt_path == str(tmp_path / expected)

@@ -146,3 +146,35 @@ def test_history_that_cannot_be_read_is_not_overwritten(bucket, monkeypatch):
         monkeypatch.setattr(jsonl, "_STORE_SECONDS", 20)
         logger.log_metrics({"loss": 2}, 2)
     assert [row["loss"] for row in strict_rows(bucket)] == [1, 2]
+
+
+class SelfLogging(Toy):
+    def training_step(self, batch, batch_idx):
+        self.log("rate", self.options["lr"])
+        return super().training_step(batch, batch_idx)
+
+    def test_step(self, batch, batch_idx):
+        self.log("rate", -1.0)
+
+
+def test_without_our_callbacks_runs_do_not_mix_either(tmp_path):
+    def run(lr, steps, **options):
+        trainer = make_trainer(logger=JSONLLogger(tmp_path), max_steps=steps, log_every_n_steps=1)
+        trainer.fit(SelfLogging(lr), toy_loader(), **options)
+        trainer.save_checkpoint(tmp_path / f"{steps}.ckpt")
+        return [row["rate"] for row in load_metrics(tmp_path)]
+
+    assert run(0.25, 6) == [0.25] * 6
+    assert run(0.125, 2) == [0.125] * 2
+    (aside,) = tmp_path.glob("metrics.before-*")
+    assert [row["rate"] for row in load_metrics(aside)] == [0.25] * 6
+    assert run(0.5, 5, ckpt_path=tmp_path / "2.ckpt") == [0.125] * 2 + [0.5] * 3
+    assert run(1.0, 3, ckpt_path=tmp_path / "2.ckpt") == [0.125] * 2 + [1.0]
+
+
+def test_evaluation_has_a_file_of_its_own(folder):
+    logger = JSONLLogger(folder)
+    make_trainer(logger=logger, max_steps=1, log_every_n_steps=1).fit(SelfLogging(0.25), toy_loader())
+    make_trainer(logger=logger).test(SelfLogging(), toy_loader(8))
+    assert [row["rate"] for row in load_metrics(folder)] == [0.25]
+    assert [row["rate"] for row in load_metrics(folder, filename="metrics.eval.jsonl")] == [-1]

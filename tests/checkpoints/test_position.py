@@ -1,0 +1,151 @@
+"""An ordinary epoch-based project resumes as if it had never stopped."""
+
+import os
+import signal
+import warnings
+
+import pytest
+import torch
+from lightning.pytorch import LightningDataModule, seed_everything
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_cosmos.callbacks import Checkpointer, LossRecord, Validation
+from lightning_cosmos.checkpoints import find_checkpoint
+from lightning_cosmos.loggers import JSONLLogger, load_metrics
+from tests.checkpoints.test_checkpointer import At, saved
+from tests.runs import on_ranks
+from tests.toy import FailAt, Toy, flat_weights, make_trainer, toy_data, toy_loader
+
+EPOCH = 5  # optimizer steps
+
+
+class Jittered(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + 0.1 * torch.randn(4), y
+
+
+class Project(Toy):
+    """Shuffling, augmentation, dropout, and a schedule that moves after each epoch's validation."""
+
+    def __init__(self):
+        super().__init__(lr=0.01, optimizer="AdamW")
+        self.net.insert(1, torch.nn.Dropout(0.3))
+        self.events = []
+
+    def training_step(self, batch, batch_idx):
+        self.events.append((self.current_epoch, batch_idx, batch[1].sum().item()))
+        self.log("theirs", loss := super().training_step(batch, batch_idx))
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log("flat", 1.0)
+
+    def on_train_epoch_start(self):
+        self.events.append("start")
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "flat"}}
+
+
+def train(run, *callbacks, model=None, every_n=1, workers=0, accumulate=1, saver=None, **options):
+    model = model or Project()
+    seed_everything(7, verbose=False)
+    data = Jittered(*toy_data(2 * EPOCH * accumulate * options.get("devices", 1)))
+    options = {"max_epochs": 4, "logger": JSONLLogger(run), "accumulate_grad_batches": accumulate, **options}
+    trainer = make_trainer(saver or Checkpointer(every_n), *callbacks, default_root_dir=run, **options)
+    loader = DataLoader(data, 2, shuffle=True, num_workers=workers)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error" if saver is None else "ignore", "You're resuming")
+        trainer.fit(model, loader, toy_loader(4), ckpt_path=find_checkpoint(run))
+    return model
+
+
+def batches(model):
+    return [event for event in model.events if event != "start"]
+
+
+def logged(run):
+    return [{key: value for key, value in row.items() if key != "created_at"} for row in load_metrics(run)]
+
+
+@pytest.mark.parametrize("options", [{}, {"accumulate": 2}, {"max_steps": 18}, {"workers": 1}], ids=str)
+def test_crashes_at_any_step(tmp_path, options):
+    unbroken = train(tmp_path / "unbroken", **options)
+    assert unbroken.trainer.optimizers[0].param_groups[0]["lr"] <= 0.0025
+    for step in (2, 4, EPOCH, 6, 8, 2 * EPOCH, 3 * EPOCH, 16):
+        with pytest.raises(ZeroDivisionError):
+            train(tmp_path / "run", FailAt(step), **options)
+        assert saved(tmp_path / "run/checkpoints")[-1] == step
+    resumed = train(tmp_path / "run", **options)
+    assert batches(resumed) == batches(unbroken)[16 * options.get("accumulate", 1) :]
+    assert torch.equal(flat_weights(resumed), flat_weights(unbroken))
+    assert logged(tmp_path / "run") == logged(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("limit, values", [("max_epochs", (1, 2, 4)), ("max_steps", (3, EPOCH, 7, 8, 4 * EPOCH))])
+def test_a_finished_run_is_extended(tmp_path, limit, values):
+    unbroken = train(tmp_path / "unbroken", Validation(0, on_start=True))
+    parts = [train(tmp_path / "run", Validation(0, on_start=True), every_n=0, **{limit: value}) for value in values]
+    assert [event for part in parts for event in part.events] == unbroken.events
+    assert torch.equal(flat_weights(parts[-1]), flat_weights(unbroken))
+
+
+@pytest.mark.parametrize("step", [3, EPOCH])
+def test_after_a_signal_each_sample_still_comes_once_an_epoch(tmp_path, step):
+    with pytest.raises(SystemExit):
+        train(tmp_path, At({step - 1: lambda: os.kill(os.getpid(), signal.SIGTERM)}), model=(first := Project()))
+    events = first.events + train(tmp_path).events
+    epochs = [[event[2] for event in events if event[0] == epoch] for epoch in range(4)]
+    assert events.count("start") == 4 and len(set(map(tuple, epochs))) == 4
+    assert [sum(epoch) for epoch in epochs] == pytest.approx([toy_data(2 * EPOCH)[1].sum().item()] * 4, abs=1e-4)
+
+
+def test_a_save_on_an_epochs_last_batch_includes_its_validation(tmp_path):
+    def callbacks():
+        return EarlyStopping("flat", patience=2), ModelCheckpoint(tmp_path / "best", monitor="flat")
+
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path, *callbacks(), FailAt(2 * EPOCH + 1), every_n=EPOCH)
+    assert train(tmp_path, *callbacks(), every_n=EPOCH).trainer.global_step == 3 * EPOCH
+    assert os.listdir(tmp_path / "best") == [f"epoch=0-step={EPOCH}.ckpt"]
+
+
+def test_an_epoch_that_a_validation_ended_is_followed_by_a_whole_one(tmp_path):
+    assert train(tmp_path, EarlyStopping("flat", patience=1), every_n=0, val_check_interval=2).global_step == 4
+    assert [event[:2] for event in batches(train(tmp_path, max_epochs=2))] == [(1, index) for index in range(EPOCH)]
+
+
+class KeepsItsOwnPlace(LightningDataModule):
+    def train_dataloader(self):
+        return toy_loader()
+
+    def state_dict(self):
+        return {"position": 0}
+
+
+def test_those_that_keep_their_own_place_are_left_alone(tmp_path, capsys):
+    for steps in (2, 4):
+        train(tmp_path / "off", saver=Checkpointer(skip_trained_batches=False), max_steps=steps)
+        trainer = make_trainer(Checkpointer(), default_root_dir=tmp_path / "own", max_steps=steps)
+        trainer.fit(Toy(), KeepsItsOwnPlace(), ckpt_path=find_checkpoint(tmp_path / "own"))
+    assert "Reading past" not in capsys.readouterr().out
+    for steps in (2, 4):
+        train(tmp_path / "on", max_steps=steps)
+    assert "Reading past the 2 batch" in capsys.readouterr().out
+
+
+def on_two_ranks(folder):
+    options = {"strategy": "ddp", "devices": 2, "workers": 1}
+    unbroken = train(f"{folder}/unbroken", LossRecord(), **options)
+    parts = [train(f"{folder}/run", LossRecord(), max_steps=steps, **options) for steps in (7, 10, 4 * EPOCH)]
+    assert [event for part in parts for event in part.events] == unbroken.events
+    torch.testing.assert_close(flat_weights(parts[-1]), flat_weights(unbroken))
+
+
+@pytest.mark.slow
+def test_a_distributed_sampler_goes_on_in_its_epoch(tmp_path):
+    on_ranks(2, on_two_ranks, tmp_path)
