@@ -2,11 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
+from lightning_cosmos.errors import CosmosError, InputError, RunError
+
 if TYPE_CHECKING:
     from lightning_cosmos.cli.wiring import build
 
 __version__ = "0.1.0"
-__all__ = ["build"]
+__all__ = ["CosmosError", "InputError", "RunError", "build"]
 
 
 def __getattr__(name: str) -> Any:

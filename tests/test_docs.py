@@ -32,8 +32,9 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(
-    "package", ["callbacks", "checkpoints", "data", "diffusion", "loggers", "modules", "networks", "parallel"]
+    "package", ["", "callbacks", "checkpoints", "data", "diffusion", "loggers", "modules", "networks", "parallel"]
 )
 def test_everything_public_is_in_the_manual(package):
     manual = "".join(page.read_text() for page in PAGES)
-    assert [name for name in importlib.import_module(f"lightning_cosmos.{package}").__all__ if name not in manual] == []
+    names = importlib.import_module(f"lightning_cosmos.{package}".rstrip(".")).__all__
+    assert [name for name in names if name not in manual] == []

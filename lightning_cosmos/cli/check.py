@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 
 from lightning_cosmos import storage
+from lightning_cosmos.cli.plain_parser import PlainParser
 from lightning_cosmos.data.contact_sheet import MAX_FILES, draw_contact_sheet
 from lightning_cosmos.data.embeddings import read_embedding
 from lightning_cosmos.data.files import Skipped, UnreadableFile
@@ -46,10 +47,8 @@ def main(argv: list[str]) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="cosmos check",
-        description="Say which files in a folder training will use, and why it will skip the others.",
-        epilog="The exit status is 1 if no file is usable.",
+    parser = PlainParser(
+        "check", "Say which files training will use, and why it will skip the others. Exits with 1 if none is usable."
     )
     parser.add_argument("folder", metavar="DIR", help="a local folder or a URL such as s3://bucket/clips")
     parser.add_argument("--frames", type=int, default=1, metavar="N", help="skip clips with fewer frames than this")

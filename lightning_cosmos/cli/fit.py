@@ -19,13 +19,6 @@ def main(argv: list[str]) -> int:
     root = storage.normalize(trainer.default_root_dir)
     if trainer.has_trained:
         log.info(f"Finished at iteration {trainer.global_step}.")
-    else:
-        log.info(f"This run has already finished, at iteration {trainer.global_step}. To go on, raise its limit.")
-        if unused := [f"--{key}" for key in trainer.changed_options if not key.startswith("trainer.")]:
-            log.warning(
-                f"{', '.join(unused[:5])} changed, but nothing was trained. For a new run, choose another "
-                "--trainer.default_root_dir."
-            )
     places = {"Run folder": root}
     try:
         names = storage.within(10, lambda: storage.list_names(root))
@@ -36,7 +29,7 @@ def main(argv: list[str]) -> int:
             places["Checkpoint"] = checkpoints[0].path
     except Exception as error:  # the run is safe; only this summary is not
         log.debug(f"cannot list the run folder: {error}")
-    if isinstance(cli.datamodule, FolderDataModule) and trainer.has_trained and (data := cli.datamodule.folder()):
+    if isinstance(cli.datamodule, FolderDataModule) and trainer.has_trained and (data := cli.datamodule.footage()):
         places["Data"] = data
     for name, place in places.items():
         log.info(f"  {name + ':':12}{redact(place)}")

@@ -21,6 +21,7 @@ COMMANDS = {
     "plot": "draw the curves of one or more runs",
     "upload": "replay a run's metrics to W&B",
 }
+_SYNONYMS = {"train": "fit", "resume": "fit", "generate": "sample", "predict": "sample", "eval": "validate"}
 
 
 def _help() -> str:
@@ -32,14 +33,19 @@ def _help() -> str:
     return "\n".join([*lines, "", "options:", f"  {'--version':20}print it", f"  {'--traceback':20}show it on errors"])
 
 
+def _ours_behind(error: BaseException) -> BaseException:
+    """jsonargparse wraps what a constructor raises."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, CosmosError):
+        cause = cause.__cause__
+    return cause or error
+
+
 def _explain(error: BaseException) -> str | None:
     """What to tell the user, if this is something that they can mend."""
-    cause: BaseException | None = error
-    while cause is not None:
-        if isinstance(cause, CosmosError):  # a loader worker puts its traceback in front of the message
-            return str(cause).strip().rpartition(f"errors.{type(cause).__name__}: ")[2]
-        cause = cause.__cause__
     kind = type(error).__name__
+    if isinstance(error, CosmosError):  # a loader worker puts its traceback in front of the message
+        return str(error).strip().rpartition(f"errors.{kind}: ")[2]
     if kind == "OutOfMemoryError" or isinstance(error, MemoryError) or "can't allocate memory" in str(error):
         return (
             f"Out of memory. {'. '.join(str(error).split('. ')[1:3])}\nLower --data.batch_size and raise "
@@ -51,9 +57,20 @@ def _explain(error: BaseException) -> str | None:
         return f"This config needs a GPU that is not there ({brief(error)}).\n{remedy}"
     if str(error).startswith("Error(s) in loading state_dict"):
         return f"The checkpoint does not fit this model ({brief(error)}).\nUndo the change, or use another run folder."
-    if kind == "MisconfigurationException" or isinstance(error, OSError | ModuleNotFoundError):
-        return brief(error)
-    return None
+    if isinstance(error, OSError) and error.filename:
+        return f"Cannot use {error.filename}: {error.strerror}. Check that path, its folders and their permissions."
+    return brief(error) if _is_a_mistake(error) or isinstance(error, OSError) else None
+
+
+def _is_a_mistake(error: BaseException) -> bool:
+    return isinstance(error, InputError | ModuleNotFoundError) or type(error).__name__ == "MisconfigurationException"
+
+
+def _no_such_command(word: str) -> InputError:
+    if word.startswith("-"):
+        return InputError(f"The command goes before {word}, as in `cosmos fit --config quickstart`.")
+    nearest = [_SYNONYMS[word]] if word in _SYNONYMS else difflib.get_close_matches(word, COMMANDS, 1) or ["--help"]
+    return InputError(f"There is no command {word!r}. Try `cosmos {nearest[0]}`.")
 
 
 def _load(command: str, owns_process: bool) -> ModuleType:
@@ -75,13 +92,16 @@ def main(argv: list[str] | None = None) -> int:
         sys.path.append("")  # so that a config can name a class in the current folder
     try:
         if command not in COMMANDS:
-            nearest = difflib.get_close_matches(command, COMMANDS, 1) or ["--help"]
-            raise InputError(f"There is no command {command!r}. Try `cosmos {nearest[0]}`.")
+            raise _no_such_command(command)
         return _load(command, owns_process=argv is None).main(rest)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit) as stop:  # Lightning turns the first into the second, with code 1
+        if isinstance(stop, SystemExit) and not isinstance(stop.__context__, KeyboardInterrupt):
+            raise
+        print("Interrupted.", file=sys.stderr)
         return 130
     except Exception as error:
-        if show_traceback or (message := _explain(error)) is None:
+        cause = _ours_behind(error)
+        if show_traceback or (message := _explain(cause)) is None:
             raise
         print(f"Error: {message}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
+        return 2 if _is_a_mistake(cause) else 1

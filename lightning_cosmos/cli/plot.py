@@ -1,6 +1,6 @@
-import argparse
 import os
 
+from lightning_cosmos.cli.plain_parser import PlainParser
 from lightning_cosmos.errors import RunError, brief, require
 from lightning_cosmos.redaction import redact
 
@@ -8,7 +8,7 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser("cosmos plot", description="Draw the curves of a run, or compare several.")
+    parser = PlainParser("plot", "Draw the curves of a run, or compare several.")
     parser.add_argument("runs", metavar="RUN", nargs="+", help="a run folder, local or s3://; it may still be training")
     parser.add_argument(
         "--out", metavar="FILE", default="curves.png", help="a .png, .svg or .pdf; by default curves.png"

@@ -1,8 +1,8 @@
-import argparse
 import os
 
 import torch
 
+from lightning_cosmos.cli.plain_parser import PlainParser
 from lightning_cosmos.cli.run_options import usable_device
 from lightning_cosmos.cli.wiring import CosmosCLI
 from lightning_cosmos.data.datamodule import FolderDataModule
@@ -23,7 +23,7 @@ def _from_environment(default: int, *names: str) -> int:
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser("cosmos prepare", add_help=False, allow_abbrev=False)
+    parser = PlainParser("prepare", _NOTES, add_help=False)
     parser.add_argument("--shard", type=int, default=_from_environment(0, "RANK", "SLURM_PROCID"))
     parser.add_argument("--num_shards", type=int, default=_from_environment(1, "WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
     parser.add_argument("--device")

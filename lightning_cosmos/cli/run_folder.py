@@ -43,7 +43,11 @@ def locked(folder: str) -> Iterator[None]:
         return
     import fcntl
 
-    os.makedirs(folder, exist_ok=True)
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        problem = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(f"{folder} cannot be the run folder: {problem}. Change --trainer.default_root_dir.") from error
     with open(os.path.join(folder, ".lock"), "a+") as file:
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -99,6 +103,8 @@ def refuse_settled(earlier: Mapping[str, Any], present: Mapping[str, Any], folde
         harmless = (
             key == "model.net.meta_init"
             or (key not in known and f"{key.rpartition('.')[0]}.class_path" in known)  # a later release added it
+            or (key == "model.optimizer.class_path" and {before, now} == {None, "torch.optim.AdamW"})  # the default
+            or (key == "model.optimizer.amsgrad" and not before and not now)
             or (key in ("ckpt_path", "model.init_from") and now is None)
             or (key == "model.pretrained" and has_lora)  # it may have moved; its fingerprint is checked on loading
         )

@@ -43,6 +43,29 @@ class RunTrainer(Trainer):
             start = kwargs.get("ckpt_path") or (folder if own else self.run_config.get("ckpt_path"))
             self.resuming = start is not None
             super().fit(model, *args, **{**kwargs, "ckpt_path": start})
+        if self.is_global_zero and not self.has_trained:
+            self._say_finished()
+
+    def validate(self, model: LightningModule | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Unless this trainer has trained, or `ckpt_path` is given, it takes the run's newest checkpoint."""
+        if "ckpt_path" not in kwargs and not self.global_step and find.list_checkpoints(*self.checkpoint_folders()):
+            kwargs["ckpt_path"] = self.checkpoint_folders()[0]
+        self.resuming = self.resuming or kwargs.get("ckpt_path") is not None
+        results = super().validate(model, *args, **kwargs)
+        recorded = {key: float(value) for key, value in self.callback_metrics.items() if key.startswith("val/")}
+        return [{**recorded, **result} for result in results] if len(results) == 1 else results
+
+    def _say_finished(self) -> None:
+        log.info(f"This run has already finished, at iteration {self.global_step}. To go on, raise {self._limit()}.")
+        if unused := [f"--{key}" for key in self.changed_options if not key.startswith("trainer.")]:
+            log.warning(
+                f"{', '.join(unused[:5])} changed, but nothing was trained. For a new run, choose another "
+                "--trainer.default_root_dir."
+            )
+
+    def _limit(self) -> str:
+        steps = self.run_config["trainer"]["max_steps"]
+        return "--trainer.max_steps" if 0 <= steps <= self.global_step else "--trainer.max_epochs"
 
     def _start_anew(self, earlier: dict[str, Any] | None, fallback: str) -> None:
         root = self.default_root_dir
@@ -85,6 +108,8 @@ class RunRecord(Callback):
         trainer.has_trained = True
         if not trainer.is_global_zero or trainer.fast_dev_run:
             return
+        if trainer.world_size > 1:
+            log.info(f"Training on {trainer.world_size} ranks with {type(trainer.strategy).__name__}")
         if trainer.global_step:
             log.info(f"Resuming from iteration {trainer.global_step}")
         for key, (before, now) in list(changed.items())[:10]:

@@ -1,8 +1,10 @@
 import argparse
 
+from lightning_cosmos.cli.plain_parser import PlainParser
+
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser("cosmos upload", description="Replay a run's config and metrics to W&B.")
+    parser = PlainParser("upload", "Replay a run's config and metrics to W&B.")
     parser.add_argument("run", metavar="RUN", help="a run folder, local or s3://")
     parser.add_argument("--project", help="the W&B project")
     parser.add_argument("--entity", help="the W&B user or team; by default your own")
@@ -12,5 +14,5 @@ def main(argv: list[str]) -> int:
 
     from lightning_cosmos.loggers import upload_run
 
-    print(f"Gave W&B {upload_run(**vars(options))} rows.")
+    print(f"Replayed {upload_run(**vars(options))} rows. If W&B logged offline, `wandb sync` has yet to send them.")
     return 0

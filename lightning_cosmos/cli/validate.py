@@ -30,7 +30,6 @@ def main(argv: list[str]) -> int:
         checkpoint or getattr(model, "pretrained", None) or getattr(model, "init_from", None),
         f"There is no checkpoint in {folders[0]}. Train first, or give --ckpt_path or --model.pretrained.",
     )
-    trainer.resuming = checkpoint is not None
     trainer.validate(model, datamodule=cli.datamodule, ckpt_path=checkpoint, verbose=False)
     if trainer.is_global_zero:
         log.info(f"Wrote {storage.join(trainer.default_root_dir, EVAL_FILE)}")

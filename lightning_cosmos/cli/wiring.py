@@ -1,7 +1,6 @@
 """From configs and options to a trainer, a module and data: the same for the command line and for notebooks."""
 
 import argparse
-import json
 import logging
 import os
 import tempfile
@@ -21,16 +20,15 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lightning_cosmos import callbacks, internals, storage
 from lightning_cosmos.checkpoints import VerifiedCheckpointIO
-from lightning_cosmos.checkpoints.find import FOLDER
 from lightning_cosmos.cli import parse_errors
-from lightning_cosmos.cli.config_files import read_config
-from lightning_cosmos.cli.run_folder import CONFIG_FILE
+from lightning_cosmos.cli.arguments import as_option, with_checked_configs
+from lightning_cosmos.cli.config_help import answer_help
 from lightning_cosmos.cli.trainer import RunRecord, RunTrainer
 from lightning_cosmos.console import log
 from lightning_cosmos.errors import InputError, require
 from lightning_cosmos.loggers import JSONLLogger, WandbRunLogger
-from lightning_cosmos.loggers.rows import EVAL_FILE, TRAIN_FILE
 from lightning_cosmos.modules import CosmosModule
+from lightning_cosmos.modules.base import DEFAULT_OPTIMIZER
 from lightning_cosmos.redaction import redact
 
 # The standard set, by option name, in the order that they run. `--NAME null` turns one off.
@@ -61,6 +59,7 @@ _TRAINER_DEFAULTS = {
     "enable_model_summary": False,
     "inference_mode": False,  # FSDP2 keeps gathered tensors between passes
 }
+_STRICT_PARSER = {"exit_on_error": False, "allow_abbrev": False}  # a later option would break an abbreviation
 # Advice that does not apply to an endless, resumable stream, and notices meant for library authors.
 _NOISE = (
     ".*does not have many workers.*",
@@ -80,8 +79,10 @@ class _Parser(LightningArgumentParser):
 class CosmosCLI(LightningCLI):
     trainer: RunTrainer
 
-    def __init__(self, args: Sequence[str], command: str, notes: str = "") -> None:
-        self.command = command
+    def __init__(self, args: Sequence[str], command: str, notes: str = "", objects: Sequence[Any] = ()) -> None:
+        """`objects` are callbacks and loggers that join the configured ones."""
+        args = answer_help(args, command, notes)
+        self.command, self._objects = command, objects
         quiet_libraries()
         with tempfile.TemporaryDirectory() as folder:
             super().__init__(
@@ -91,11 +92,11 @@ class CosmosCLI(LightningCLI):
                 trainer_class=RunTrainer,
                 trainer_defaults=dict(_TRAINER_DEFAULTS),
                 seed_everything_default=0,
-                parser_kwargs={"prog": f"cosmos {command}", "description": notes, "exit_on_error": False},
+                parser_kwargs={"prog": f"cosmos {command}", "description": notes, **_STRICT_PARSER},
                 parser_class=_Parser,
                 subclass_mode_model=True,
                 subclass_mode_data=True,
-                args=_with_checked_configs(args, Path(folder)),
+                args=with_checked_configs(args, Path(folder)),
                 run=False,
                 auto_configure_optimizers=False,
             )
@@ -112,7 +113,13 @@ class CosmosCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         try:
-            super().parse_arguments(parser, args)
+            try:
+                super().parse_arguments(parser, args)
+            except argparse.ArgumentError as error:
+                if 'Parser key "optimizer"' not in str(error):
+                    raise
+                # Settings for an optimizer that no config has named are meant for the default one.
+                super().parse_arguments(parser, [as_option("model.optimizer", DEFAULT_OPTIMIZER), *args])
         except argparse.ArgumentError as error:
             raise InputError(parse_errors.explain(str(error), parser.get_defaults().keys())) from error
 
@@ -140,6 +147,7 @@ class CosmosCLI(LightningCLI):
         if options.enable_checkpointing is False or options.fast_dev_run:
             names.remove("checkpoint")
         extra = _listed(options.callbacks) if self.command == "fit" else []
+        extra += [item for item in self._objects if isinstance(item, Callback)]
         chosen = [made[name] for name in names if made[name] is not None]
         if any(isinstance(callback, callbacks.GradClip) for callback in extra):  # two would clip twice
             chosen = [callback for callback in chosen if not isinstance(callback, callbacks.GradClip)]
@@ -151,8 +159,9 @@ class CosmosCLI(LightningCLI):
         saves = any(isinstance(c, callbacks.Checkpointer | ModelCheckpoint) for c in chosen)
         loggers: list[Logger] = []
         if options.logger is not False:
-            own = JSONLLogger(options.default_root_dir, filename=TRAIN_FILE if self.command == "fit" else EVAL_FILE)
+            own = JSONLLogger(options.default_root_dir)
             loggers = [own, *_listed(made.wandb), *_listed(None if options.logger is True else options.logger)]
+            loggers += [item for item in self._objects if isinstance(item, Logger)]
         trainer = super().instantiate_trainer(callbacks=chosen, logger=loggers or False, enable_checkpointing=saves)
         assert isinstance(trainer, RunTrainer)
         trainer.run_config = self.plain_config
@@ -184,30 +193,8 @@ def _listed(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _with_checked_configs(args: Sequence[str], folder: Path) -> list[str]:
-    """Each `--config` replaced by a plain UTF-8 copy that has passed our checks."""
-    result, pending = [], iter(args)
-    for argument in pending:
-        flag, equals, value = argument.partition("=")
-        if flag not in ("--config", "-c"):
-            result.append(argument)
-            continue
-        source = value if equals else next(pending, "")
-        require(source, "--config needs a file or a name; `cosmos --help` lists the names.")
-        text = read_config(source)
-        if next(filter(lambda event: isinstance(event, yaml.NodeEvent), yaml.parse(text)), None):  # not just comments
-            copy = folder / f"{len(result)}.yaml"
-            copy.write_text(_ascii_yaml(text), encoding="ascii")
-            result += ["--config", str(copy)]
-        if storage.name(source) == CONFIG_FILE and storage.list_names(storage.join(storage.parent(source), FOLDER)):
-            # A run's own config means that run, even if the folder was copied or moved.
-            result.append(f"--trainer.default_root_dir={storage.parent(source)}")
-    return result
-
-
-def _ascii_yaml(text: str) -> str:
-    """The same document with other characters escaped, since jsonargparse reads files in the locale's encoding."""
-    return yaml.emit(yaml.parse(text), allow_unicode=False)
+def _is_attachable(value: Any) -> bool:
+    return isinstance(value, Callback | Logger)
 
 
 class Run(NamedTuple):
@@ -217,22 +204,29 @@ class Run(NamedTuple):
 
 
 def build(config: str | os.PathLike[str] | Sequence[str], overrides: Mapping[str, Any] | None = None) -> Run:
-    """A trainer, a module and data, wired as `cosmos fit` wires them. The trainer's `fit` resumes its run folder.
+    """A trainer, a module and data, wired as `cosmos fit` wires them. The trainer resumes its run folder.
 
     Args:
         config: A config's name or path, or several to apply in order.
-        overrides: Values by the names of their command-line options.
+        overrides: Values by the names of their command-line options. Parts such as `EDM()` may be objects, and so may
+            `trainer.callbacks` and `trainer.logger`, which join the standard ones.
 
     Example::
 
         trainer, model, data = build("quickstart", {"trainer.max_steps": 200})
         trainer.fit(model, datamodule=data)
     """
+    require(not isinstance(config, Mapping), "The config is a name or a path. A dict of values goes in `overrides`.")
     configs = [config] if isinstance(config, str | os.PathLike) else config
     args = [f"--config={os.fspath(item)}" for item in configs]
-    for key, value in (overrides or {}).items():
-        text = os.fspath(value) if isinstance(value, str | os.PathLike) else json.dumps(value, default=os.fspath)
-        args.append(f"--{key}={text}")
-    cli = CosmosCLI(args, "fit")
+    objects: list[Any] = []
+    for name, value in (overrides or {}).items():
+        key, items = name.removeprefix("--"), _listed(value)
+        if key.rstrip("+") in ("trainer.callbacks", "trainer.logger") and any(map(_is_attachable, items)):
+            objects += filter(_is_attachable, items)
+            args += [as_option(f"{key.rstrip('+')}+", item) for item in items if not _is_attachable(item)]
+        else:
+            args.append(as_option(key, value))
+    cli = CosmosCLI(args, "fit", objects=objects)
     assert cli.datamodule is not None
     return Run(cli.trainer, cli.model, cli.datamodule)

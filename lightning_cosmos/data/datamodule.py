@@ -105,14 +105,19 @@ class FolderDataModule(LightningDataModule):
         home = run_folder if run_folder and storage.is_local(run_folder) else storage.cache_dir("demo")
         return storage.join(home, f"shapes-{self.demo_files}x{self.settings.num_frames}")
 
+    def footage(self) -> str | None:
+        """The folder that training reads. With a cache and no root there is none: the cache lists its own files."""
+        return None if self.cache and self.root is None else self.folder()
+
     def _say(self, message: str, warn: bool = False) -> None:
         if self.trainer is None or self.trainer.is_global_zero:
             (log.warning if warn else log.info)(message)
 
     def prepare_data(self) -> None:
-        if self.root is None and self.demo_files:
-            write_world(str(self.folder()), self.demo_files, self.settings.num_frames)
-        if self.trainer and self.trainer.world_size > 1 and (folder := self.folder()):
+        folder = self.footage()
+        if folder and self.root is None:
+            write_world(folder, self.demo_files, self.settings.num_frames)
+        if folder and self.trainer and self.trainer.world_size > 1:
             try:  # once a machine, after which its other ranks find the index cached
                 scan(folder)
             except InputError:  # `setup` raises it on every rank
@@ -135,7 +140,7 @@ class FolderDataModule(LightningDataModule):
         return LatentCache(str(self.cache), self.settings, module.tokenizer.fingerprint(), text)
 
     def setup(self, stage: str | None = None) -> None:
-        module, folder = self.trainer.lightning_module if self.trainer else None, self.folder()
+        module, folder = self.trainer.lightning_module if self.trainer else None, self.footage()
         require(folder is not None or self.cache, "There is no data. Give a folder of clips or images: --data.root DIR")
         if self.root is None and self.demo_files and self.trainer is None:
             self.prepare_data()
@@ -169,7 +174,10 @@ class FolderDataModule(LightningDataModule):
         counts = [len(self.train_entries[kind]) for kind in KINDS]
         held = sum(map(len, self.val_entries.values()))
         validation = f"{held} held out for validation" if held else "none held out, so validation uses training files"
-        self._say(f"Data: {counts[1]} clips and {counts[0]} images to train on; {validation}")
+        images, clips = (f"{n} {noun}{'s' * (n != 1)}" for n, noun in zip(counts, ("image", "clip"), strict=True))
+        self._say(f"Data: {clips} and {images} to train on; {validation}")
+        if bare := sum(not entry.caption and not entry.embedding for entry in entries):
+            self._say(f"No caption for {bare} of {len(entries)}; those train with empty text")
         if not held:
             self.val_entries = {kind: self.train_entries[kind][: self.max_val_files] for kind in KINDS}
         content = "\n".join(
@@ -194,6 +202,7 @@ class FolderDataModule(LightningDataModule):
         )
 
     def train_dataloader(self) -> DataLoader:
+        require(self._source, "Call setup() first; a Trainer does it for you.")
         trainer, sizes = self.trainer, {kind: len(self.train_entries[kind]) for kind in KINDS}
         fraction = Fraction(sizes["image"], sum(sizes.values()))
         if self.image_fraction is not None and all(sizes.values()):

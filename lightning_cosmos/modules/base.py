@@ -16,6 +16,7 @@ from lightning_cosmos import internals, sharding
 from lightning_cosmos.checkpoints.format import EMA_KEY, FORMAT_VERSION, VERSION_KEY, check_version
 from lightning_cosmos.checkpoints.io import VerifiedCheckpointIO
 from lightning_cosmos.checkpoints.ranks import Ranks
+from lightning_cosmos.console import log
 from lightning_cosmos.errors import require
 from lightning_cosmos.modules.recipe import NotDescribable, class_path, describe
 from lightning_cosmos.networks.fp8 import use_fp8
@@ -24,6 +25,7 @@ from lightning_cosmos.parallel.blocks import BlockForward
 from lightning_cosmos.redaction import redact
 
 DEFAULT_OPTIMIZER = functools.partial(AdamW, lr=1e-4, betas=(0.9, 0.99), eps=1e-8, weight_decay=0.1)
+_UNDESCRIBED_KEY = "cosmos_undescribed"
 
 
 class CosmosModule(LightningModule):
@@ -220,8 +222,11 @@ class CosmosModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         described = dict(self.configured_args)
         for name, value in self.init_args().items():
-            with suppress(NotDescribable):  # a lambda, say: `load_from_checkpoint` then takes it as an argument
+            try:
                 described[name] = describe(value)
+            except NotDescribable:  # a lambda, say: `load_from_checkpoint` then takes it as an argument
+                if name not in described:
+                    checkpoint.setdefault(_UNDESCRIBED_KEY, []).append(name)
         accepted = inspect.signature(type(self).__init__).parameters
         open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
         arguments = {k: v for k, v in described.items() if (k in accepted or open_ended) and not k.startswith("_")}
@@ -235,6 +240,9 @@ class CosmosModule(LightningModule):
         check_version(checkpoint)
         self.configured_args = self.configured_args or dict(checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {}))
         trainer = internals.attached_trainer(self)
+        for name, present in (("optimizer", self.make_optimizer), ("scheduler", self.make_scheduler)):
+            if present is None and name in checkpoint.get(_UNDESCRIBED_KEY, ()):
+                log.info(f"This checkpoint could not record its {name}. To train with it again, pass `{name}=`.")
         own_optimizer = type(self).configure_optimizers is CosmosModule.configure_optimizers
         if trainer and trainer.state.fn == "fit" and own_optimizer and checkpoint.get("optimizer_states"):
             self._apply_present_settings(checkpoint)

@@ -276,8 +276,10 @@ class DiffusionModule(CosmosModule):
         if self._placed_by is None:
             self.configure_model()
         num_frames, height, width = self.sample_size(num_frames, height, width)
+        require(isinstance(prompts, str) or len(prompts), "There are no prompts. Give one or more; they may be empty.")
         text = self.embed(prompts)
         if given is not None:
+            given = torch.as_tensor(given)
             require(
                 given.dtype == torch.uint8 and given.shape[3:] == (height, width) and given.shape[2] < num_frames,
                 f"`given` is {given.dtype} {tuple(given.shape)}; use uint8 (B, 3, < {num_frames}, {height}, {width}).",

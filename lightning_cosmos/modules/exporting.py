@@ -41,12 +41,14 @@ def export_run(
     require(format in (None, *get_args(Format)), f"format is {format!r}; use {', '.join(get_args(Format))}.")
     require(dtype in get_args(Precision), f"dtype is {dtype!r}; use {', '.join(map(repr, get_args(Precision)))}.")
     place = storage.normalize(out)
+    require(not place.endswith((".ckpt", ".bin")), f"Cannot export to {out}. Give a folder, a .pt or a .safetensors.")
     implied = next((name for name, (endings, _) in _FILES.items() if place.endswith(endings)), "diffusers")
     layout = format or implied
     if layout in _FILES and not place.endswith(_FILES[layout][0]):
         place = storage.join(place, _FILES[layout][1])
     taken = storage.exists(place if layout in _FILES else storage.join(place, "config.json"))
-    require(overwrite or not taken, f"{place} holds weights already. Choose another place, or add --overwrite.")
+    problem = "exists" if layout in _FILES else "has a config.json"
+    require(overwrite or not taken, f"{place} {problem} already. Choose another place, or add --overwrite.")
 
     module = load_module(run, ema=ema, pretrained=pretrained)
     if not isinstance(module.net, CosmosDiT):

@@ -33,7 +33,10 @@ def _has_moved(encoder_source: str, base_source: str | None) -> bool:
 
 def module_from(checkpoint: dict[str, Any], *, ema: bool, pretrained: str | None) -> DiffusionModule:
     arguments = {k: v for k, v in checkpoint.get("hyper_parameters", {}).items() if not k.startswith("_")}
-    require(arguments.get("net"), "This checkpoint does not describe a DiffusionModule's network; load it in Python.")
+    require(
+        arguments.get("net"),
+        "This checkpoint does not describe a DiffusionModule's network. Use your class's load_from_checkpoint.",
+    )
     if arguments["net"]["class_path"].endswith(".CosmosDiT"):
         arguments["net"]["init_args"]["meta_init"] = True
     if pretrained and BASE_KEY in checkpoint:

@@ -170,12 +170,12 @@ class CosmosDiT(nn.Module):
         require(
             config["in_channels"] in (C, C + 1),
             f"The latents have {C} channels, and the network's in_channels is {config['in_channels']}. Use the "
-            "tokenizer that the network was made for.",
+            f"tokenizer that it was made for, or for a new one set in_channels {C + 1} and out_channels {C}.",
         )
         require(
             text_BLE.shape[-1] == text_width,
             f"The text embeddings are {text_BLE.shape[-1]} wide, and the network takes {text_width}. Use the text "
-            "encoder or the precomputed embeddings that it was made for.",
+            "encoder or the embeddings that it was made for, or for a new one set text_embed_dim.",
         )
         require(
             all(n % p == 0 and n <= m for n, p, m in zip(size, config["patch_size"], config["max_size"], strict=True)),

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from lightning_cosmos import build
 from lightning_cosmos.callbacks import Checkpointer
 from lightning_cosmos.cli.config_files import read_config
+from lightning_cosmos.cli.config_help import COMMON_OPTIONS
 from lightning_cosmos.cli.main import COMMANDS, main
 from lightning_cosmos.cli.shipped import shipped_configs
 from lightning_cosmos.errors import InputError
@@ -49,8 +50,9 @@ def test_every_shipped_config_takes_the_common_options(name, tmp_path):
         (["--data.bach_size=3"], "batch_size?"),
         (["--model.net.num_layrs=3"], "num_layers?"),
         (["--checkpont.keep=3"], "Did you mean checkpoint.keep?"),
-        (["--trainer.max_steps=many"], "trainer.max_steps: Expected a int"),
-        (["--data.batch_size=big"], "data.batch_size: Expected a int"),
+        (["--trainer.max_steps=many"], "trainer.max_steps: expected a whole number (got many)"),
+        (["--model.optimizer.lr=x"], "model.optimizer.lr: expected a number (got x)"),
+        (["--data.batch_size=big"], "data.batch_size: expected a whole number"),
         (["--data.batch_size=0"], "data.batch_size is 0"),
         (["--data.height=10"], "height 10 (nearest: 8 or 12)"),
         (["--data.root=nowhere"], "nowhere"),
@@ -59,15 +61,71 @@ def test_every_shipped_config_takes_the_common_options(name, tmp_path):
         (["--trainer.gradient_clip_val=1"], "GradClip and gradient_clip_val"),
         (["--trainer.accelerator=tpu"], "pip install"),
         (["--trainer.strategy=deepspeed"], "DeepSpeed"),
-        (["--model.net=no.such.Net"], "no.such.Net"),
+        (["--model.net=no.such.Net"], "no class no.such.Net"),
+        (["--model.net=needs_more.Net"], "No module named 'not_installed'"),
+        (["--model.objective=diffusion.EDM"], "Did you mean EDM?"),
+        (["--trainer.callbacks+=TorchProfilr"], "Did you mean TorchProfiler?"),
+        (["--model.objective.solver=rk4"], "choose from euler, ab2, unipc (got rk4)"),
+        (["--trainer.max_step=3"], "Did you mean trainer.max_steps?"),
+        (["--learning_rate=1"], "Did you mean model.optimizer.lr?"),
+        (["--batch_size=1"], "Did you mean data.batch_size?"),
+        (["--data=clips"], "A folder goes in --data.root"),
+        (["--ema=false"], "Turn it off with null"),
+        (["shapes"], "Did you mean --config shapes?"),
+        (["--config=../no_space.yaml"], "a space after each colon"),
+        (["--trainer.default_root_dir=../no_space.yaml"], "it is a file"),
     ],
 )
 def test_a_mistake_gets_a_few_lines(extra, expected, tmp_path, capsys, monkeypatch):
     (tmp_path / "empty").mkdir()
+    (tmp_path / "no_space.yaml").write_text("trainer:\n  max_steps:2\n")
+    (tmp_path / "needs_more.py").write_text("import not_installed")
+    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.chdir(tmp_path / "empty")
-    assert main([*arguments(tmp_path / "run"), *extra]) != 0
+    assert main([*arguments(tmp_path / "run"), *extra]) == 2
     message = capsys.readouterr().err
     assert expected in message and len(message.splitlines()) <= 2 and len(message) < 500
+
+
+@pytest.mark.parametrize(
+    "words, expected",
+    [
+        ("train", "Try `cosmos fit`"),
+        ("--config quickstart fit", "The command goes before --config"),
+        ("sample run --promt x", "Did you mean --prompt?"),
+        ("sample run disc", "A caption goes in --prompt"),
+        ("sample run --steps x", "--steps: invalid int value"),
+        ("plot run --ou a.png", "Did you mean --out?"),
+        ("export run a.ckpt", "Give a folder, a .pt or a .safetensors"),
+        *((command, "required") for command in ("sample", "check", "export", "plot", "upload")),
+    ],
+)
+def test_a_mistake_in_another_command_gets_one_line(words, expected, capsys):
+    assert main(words.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert expected in line
+
+
+def printed_help(capsys, *words):
+    with pytest.raises(SystemExit):
+        main(["fit", *words])
+    return capsys.readouterr().out
+
+
+def test_the_short_help_names_real_options_and_leads_to_the_rest(capsys):
+    short = printed_help(capsys, "--help")
+    assert len(short.splitlines()) < 40 and all(f"--{name} " in short for name in COMMON_OPTIONS)
+    pages = ["--help-all", "--data.help", "--model.help", "--checkpoint.help", "--validation.help"]
+    pages += ["--model.optimizer.help=AdamW", "--model.text_encoder.help=T5TextEncoder"]
+    everything = "".join(printed_help(capsys, page) for page in pages)
+    assert [name for name in COMMON_OPTIONS if f"--{name}" not in everything] == ["model.lora.rank"]
+    assert "rank: " in printed_help(capsys, "--model.lora.help")
+
+
+def test_an_option_that_a_later_config_overrides_is_reported(capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", "--data.root=a", "--trainer.max_steps", "2", "--config=quickstart", "--print_config"])
+    assert "--config quickstart overrides --trainer.max_steps. Put" in capsys.readouterr().err
 
 
 def test_a_misspelt_key_in_a_file(tmp_path, capsys):

@@ -1,0 +1,25 @@
+import argparse
+import difflib
+import re
+from typing import NoReturn
+
+from lightning_cosmos.errors import InputError
+
+
+class PlainParser(argparse.ArgumentParser):
+    """For the commands that take no config. A mistake gets one line, not the whole usage."""
+
+    def __init__(self, command: str, description: str, *, add_help: bool = True) -> None:
+        # No abbreviations: a later option would make one that works today ambiguous.
+        super().__init__(f"cosmos {command}", description=description, add_help=add_help, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        options = re.findall(r"--[\w-]+", self.format_usage())
+        hint = f"`{self.prog} --help` lists the options."
+        if unknown := re.match(r"unrecognized arguments: ([^\s=]+)", message):
+            if not unknown[1].startswith("-"):
+                hint = "A caption goes in --prompt, in quotes." if "--prompt" in options else hint
+                raise InputError(f"{unknown[1]} belongs to no option. {hint}")
+            nearest = difflib.get_close_matches(unknown[1], options, 1)
+            raise InputError(f"There is no option {unknown[1]}. {f'Did you mean {nearest[0]}?' if nearest else hint}")
+        raise InputError(f"{message[0].upper()}{message[1:]}. {hint}")
