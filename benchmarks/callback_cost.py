@@ -54,12 +54,14 @@ def ours() -> list[Callback]:
 def main() -> None:
     quiet_libraries()
     logging.getLogger("lightning_cosmos").setLevel(logging.WARNING)
-    pairs = [
-        (microseconds_a_step(2000, gradient_clip_val=1.0), microseconds_a_step(2000, callbacks=ours()))
-        for _ in range(5)
+    pairs = [  # short and in turn, so that both sides meet the same changes in the machine's speed
+        (microseconds_a_step(1000, gradient_clip_val=1.0), microseconds_a_step(1000, callbacks=ours()))
+        for _ in range(21)
     ]
     bare, with_ours = (statistics.median(times) for times in zip(*pairs, strict=True))
-    print(f"gradient_clip_val {bare:.0f} us a step, our three {with_ours:.0f} us: {with_ours / bare:.2f} x")
+    low, ratio, high = statistics.quantiles(second / first for first, second in pairs)
+    print(f"gradient_clip_val {bare:.0f} us a step, our three {with_ours:.0f} us")
+    print(f"ratio of each pair: median {ratio:.2f}, quartiles {low:.2f} and {high:.2f}")
     microseconds_a_step(100_000, callbacks=[*ours(), PeakMemory()])
 
 

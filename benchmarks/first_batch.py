@@ -3,6 +3,7 @@
 python -m benchmarks.first_batch [FILES]
 """
 
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -26,8 +27,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         make_many_files(f"{folder}/data", files)
         make_many_files(f"{folder}/few", 20)
-        for name, data in (("first", "data"), ("second", "data"), ("third", "data"), ("20 files", "few")):
-            print(f"{name:10}{seconds_to_first_step(f'{folder}/{data}', f'{folder}/{name}'):6.1f} s", flush=True)
+        print(f"first start: {seconds_to_first_step(f'{folder}/data', f'{folder}/first'):.1f} s", flush=True)
+        times: dict[str, list[float]] = {"data": [], "few": []}
+        for turn in range(9):
+            for data, seconds in times.items():
+                seconds.append(seconds_to_first_step(f"{folder}/{data}", f"{folder}/{data}-{turn}"))
+    for name, seconds in zip(("later starts", "on 20 files"), times.values(), strict=True):
+        print(f"{name}: median {statistics.median(seconds):.1f} s, from {min(seconds):.1f} to {max(seconds):.1f}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,9 @@
 
 import difflib
 import os
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import pairwise
 
 import yaml
 
@@ -38,6 +41,25 @@ def read_config(source: str) -> str:
     except (yaml.YAMLError, InputError) as error:
         raise InputError(f"{source}: {str(error).splitlines()[0]}") from error
     return text
+
+
+def likely_data_root(args: Sequence[str]) -> str | None:
+    """The data folder that these options name, as far as can be told without the parser and its imports."""
+    words = [word for argument in args for word in (argument.split("=", 1) if argument[:2] == "--" else [argument])]
+    root = None
+    for flag, value in pairwise(words):
+        if flag == "--data.root":
+            root = value
+        elif flag in ("--config", "-c") and storage.is_local(value) and not _is_a_stream(value):
+            with suppress(Exception):  # the parser will say what is wrong
+                data = yaml.load(read_config(value), yaml.BaseLoader)["data"]
+                root = data.get("init_args", data)["root"]
+    return root if isinstance(root, str) and os.path.isdir(os.path.expanduser(root)) else None
+
+
+def _is_a_stream(path: str) -> bool:
+    """Such as /dev/stdin or the shell's `<(...)`, which can be read only once."""
+    return os.path.exists(path) and not os.path.isfile(path)
 
 
 def _check_shape(text: str) -> None:

@@ -73,6 +73,14 @@ def _no_such_command(word: str) -> InputError:
     return InputError(f"There is no command {word!r}. Try `cosmos {nearest[0]}`.")
 
 
+def _list_the_data_early(args: list[str]) -> None:
+    from lightning_cosmos.cli.config_files import likely_data_root
+    from lightning_cosmos.data.early_listing import start_listing
+
+    if root := likely_data_root(args):
+        start_listing(root)
+
+
 def _load(command: str, owns_process: bool) -> ModuleType:
     with collector_paused():
         module = importlib.import_module(f"lightning_cosmos.cli.{command}")
@@ -93,6 +101,8 @@ def main(argv: list[str] | None = None) -> int:
     try:
         if command not in COMMANDS:
             raise _no_such_command(command)
+        if argv is None and command in ("fit", "prepare"):
+            _list_the_data_early(rest)
         return _load(command, owns_process=argv is None).main(rest)
     except (KeyboardInterrupt, SystemExit) as stop:  # Lightning turns the first into the second, with code 1
         if isinstance(stop, SystemExit) and not isinstance(stop.__context__, KeyboardInterrupt):

@@ -16,7 +16,8 @@ from lightning_cosmos import storage
 from lightning_cosmos.collector import collector_paused
 from lightning_cosmos.console import log
 from lightning_cosmos.data.captions import read_caption
-from lightning_cosmos.data.files import Skipped, Source, UnavailableFile, UnreadableFile, list_files
+from lightning_cosmos.data.early_listing import listing
+from lightning_cosmos.data.files import Skipped, Source, UnavailableFile, UnreadableFile
 from lightning_cosmos.data.layout import Layout
 from lightning_cosmos.data.media import Kind, probe_source, resampled_length
 from lightning_cosmos.errors import InputError, require
@@ -59,7 +60,7 @@ def scan(root: Location, *, num_frames: int = 1, fps: float | None = None) -> Fo
     require(num_frames >= 1, f"the number of frames must be at least 1, not {num_frames}")
     require(fps is None or 0 < fps < math.inf, f"fps must be a positive number, not {fps}")
     root = storage.normalize(root)
-    stamps, unlisted = list_files(root)
+    stamps, unlisted = listing(root)
     entries, skipped = _saved_or_fresh_entries(root, stamps)
     skipped += unlisted
     require(entries or skipped, f"no clips or images in {root}; put mp4, mov, mkv, webm, avi, png or jpg files there")
@@ -75,9 +76,9 @@ def scan(root: Location, *, num_frames: int = 1, fps: float | None = None) -> Fo
 
 def _saved_or_fresh_entries(root: str, stamps: dict[str, str]) -> tuple[list[Entry], list[Skipped]]:
     """An unchanged listing reuses the whole result. Otherwise each unchanged file reuses its record."""
-    listing = hashlib.sha256(os.fsencode("\0".join([*stamps, *stamps.values()]))).hexdigest()
+    digest_of_all = hashlib.sha256(os.fsencode("\0".join([*stamps, *stamps.values()]))).hexdigest()
     with collector_paused():
-        if saved := _load_cache(root, "entries", listing):
+        if saved := _load_cache(root, "entries", digest_of_all):
             return list(map(Entry._make, saved["entries"])), list(map(Skipped._make, saved["skipped"]))
 
     layout = Layout(root, stamps)
@@ -100,7 +101,7 @@ def _saved_or_fresh_entries(root: str, stamps: dict[str, str]) -> tuple[list[Ent
             stamp = stamps[embedding] if embedding else ""
             entries.append(Entry(path, kind, frames, width, height, fps, caption, embedding, digest, stamp))
     if entries and all(record[0] for record in records.values()):
-        _save_cache(root, "entries", {"entries": entries, "skipped": skipped}, listing)
+        _save_cache(root, "entries", {"entries": entries, "skipped": skipped}, digest_of_all)
     return entries, skipped
 
 
