@@ -1,4 +1,4 @@
-"""Every use of Lightning's and torch's private parts. tests/test_internals.py notices when one changes."""
+"""Every use of Lightning's and torch's private parts. The tests of internals and of positions notice a change."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -9,6 +9,7 @@ import signal
 
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import FSDPStrategy
 
@@ -44,6 +45,13 @@ def test_lightnings_signal_handlers_can_be_kept_out():
 def test_the_allocator_history_takes_our_arguments():
     parameters = inspect.signature(torch.cuda.memory._record_memory_history_impl).parameters
     assert {"enabled", "max_entries", "stacks"} <= parameters.keys() and callable(torch.cuda.memory._snapshot)
+
+
+def test_the_wandb_logger_keeps_its_arguments_where_we_look(tmp_path):
+    logger = WandbLogger(save_dir=tmp_path)
+    before = set(logger._wandb_init)
+    internals.leave_out_anonymous(logger)
+    assert before - set(logger._wandb_init) == {"anonymous"}
 
 
 def test_no_other_file_reaches_into_them():
