@@ -34,6 +34,7 @@ def read_config(source: str) -> str:
     try:
         text = decode_text(data)
         _check_shape(text)
+        yaml.load(text, yaml.BaseLoader)  # finds unknown aliases and second documents
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "Indent with spaces, and put Windows paths and text that has `: ` in 'single quotes'."

@@ -161,8 +161,10 @@ ALIAS_BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n
         ("data: {root: a}\ndata: {batch_size: 2}", "`data` is set twice \\(line 2\\)"),
         ("data:\n\troot: a", "line 2.*Indent with spaces"),
         ("- 1", "must be a mapping"),
+        ("a: *b", "line 1: found undefined alias"),
+        ("a: 1\n---\nb: 2", "line 2.*another document"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_configs_past_a_limit_are_refused(tmp_path, text, expected):
     (tmp_path / "bad.yaml").write_text(text)
@@ -178,4 +180,4 @@ def test_any_bytes_are_read_or_refused_by_name(tmp_path_factory, data):
     except InputError as error:
         assert "any.yaml" in str(error)
     else:
-        assert list(yaml.parse(text))
+        assert isinstance(yaml.load(text, yaml.BaseLoader), dict | None)
