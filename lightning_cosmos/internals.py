@@ -1,11 +1,10 @@
 """Every use of Lightning's and torch's private parts. The tests of internals and of positions notice a change."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import FSDPStrategy, Strategy
 from torch import Tensor
@@ -65,16 +64,49 @@ def training_loaders(trainer: Trainer) -> list[Any]:
     return [] if combined is None else combined.flattened
 
 
-def batches_read(fit_loop_state: dict[str, Any]) -> int:
-    return fit_loop_state["epoch_loop.batch_progress"]["current"]["ready"]
+def batches_fetched(trainer: Trainer) -> int:
+    fetcher = trainer.fit_loop._data_fetcher
+    return 0 if fetcher is None else fetcher.fetched
 
 
-def without_unstarted_epoch(fit_loop_state: dict[str, Any]) -> dict[str, Any]:
-    """A state taken in `on_train_epoch_start`, as it was when the epoch before had just ended."""
-    progress = {
-        kind: {**counts, "ready": counts["started"]} for kind, counts in fit_loop_state["epoch_progress"].items()
-    }
-    return {**fit_loop_state, "epoch_progress": progress}
+@contextmanager
+def epoch_hooks(
+    trainer: Trainer,
+    before_epoch: Callable[[], None],
+    before_loader_opens: Callable[[], None],
+    before_first_batch: Callable[[], None],
+) -> Iterator[None]:
+    """Three moments that Lightning has no hook for. No user code runs between these and what they precede."""
+    loop: Any = trainer.fit_loop
+    start_epoch, load_states = loop.on_advance_start, loop._load_combined_loader_states
+    start_batches = loop.epoch_loop.on_run_start
+
+    def on_advance_start() -> None:
+        before_epoch()
+        start_epoch()
+
+    def on_new_loader() -> None:
+        load_states()
+        before_loader_opens()
+
+    def on_run_start(fetcher: Any) -> None:
+        if trainer.current_epoch > 0 and not loop.is_resuming and not loop.epoch_loop.restarting:
+            before_loader_opens()
+        start_batches(fetcher)
+        before_first_batch()
+
+    patches = [
+        (loop, "on_advance_start", on_advance_start),
+        (loop, "_load_combined_loader_states", on_new_loader),
+        (loop.epoch_loop, "on_run_start", on_run_start),
+    ]
+    for owner, name, function in patches:
+        setattr(owner, name, function)
+    try:
+        yield
+    finally:
+        for owner, name, _ in patches:
+            vars(owner).pop(name, None)
 
 
 def begin_next_epoch(trainer: Trainer) -> None:
@@ -83,17 +115,29 @@ def begin_next_epoch(trainer: Trainer) -> None:
     if loop.restarted_on_train_batch_end:
         loop.batch_progress.increment_completed()
         loop._batches_that_stepped += 1
+    if (every := trainer.reload_dataloaders_every_n_epochs) and trainer.current_epoch % every == 0:  # type: ignore[attr-defined]
+        trainer.fit_loop._last_train_dl_reload_epoch = float("-inf")
     for each in (trainer.fit_loop, loop, loop.val_loop):
         each.on_iteration_done()  # forgets that there was a restart
 
 
-def reopen_epoch(trainer: Trainer) -> Iterator[Any]:
-    """After a resume inside an epoch, start its loaders anew. Training goes on with what is left in the iterator."""
+def reopen_epoch(trainer: Trainer, fetched: int) -> Iterator[Any]:
+    """After a resume inside an epoch, open its loaders anew. The caller takes `fetched` batches, training the rest."""
     loop: Any = trainer.fit_loop
-    for loader in training_loaders(trainer):
-        _set_sampler_epoch(loader, loop.epoch_progress.current.processed)
     loop._restarting = False  # or a plateau schedule would miss this epoch's end
-    return iter(loop._data_fetcher).iterator
+    loop.epoch_loop.on_iteration_done()  # or it would open a validation loader, which draws a number
+    fetcher = iter(loop._data_fetcher)
+    fetcher.fetched = fetched
+    return fetcher.iterator
+
+
+def finish_restored_batch(trainer: Trainer) -> None:
+    """What follows `on_train_batch_end`, and a resume leaves out: a validation that is due, and plateau schedules."""
+    loop: Any = trainer.fit_loop.epoch_loop
+    counted = loop._batches_that_stepped
+    loop._batches_that_stepped, loop.val_loop.restarting = counted - 1, False
+    loop.on_advance_end(trainer.fit_loop._data_fetcher)
+    loop._batches_that_stepped = counted
 
 
 def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:

@@ -73,16 +73,16 @@ class Checkpointer(EveryN, Checkpoint):
         self.best_model_path = ""  # the newest, as with a ModelCheckpoint that monitors nothing
         self._saver: BackgroundSaver | None = None
         self._stop: StopRequests | None = None
-        self._position = Position(skip_trained_batches)
+        self._position: Position
         self._saved = 0  # the iteration of the latest save, or of the start
         self._owed = False  # a save was put off because its step was unstable
-        self._after_epoch = False  # a save waits for the epoch's validation and last hooks
+        self._after_epoch = False  # the latest save is to be redone after the epoch's validation and last hooks
         self._start_checked = False
         self._prepared = False
         self._stop_put_off = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_saver": None, "_stop": None}
+        return {**super().__getstate__(), "_saver": None, "_stop": None, "_position": None}
 
     def folders(self, trainer: Trainer) -> tuple[str, str]:
         """Where checkpoints go, and where they go if that fails."""
@@ -109,7 +109,7 @@ class Checkpointer(EveryN, Checkpoint):
         trainer.callbacks = sorted(order, key=lambda callback: isinstance(callback, Checkpointer))  # type: ignore[attr-defined]
         if stage != "fit":
             return
-        self._position, self._start_checked = Position(self.skip_trained_batches), False
+        self._start_checked = False
         twins = callbacks_of(trainer, Checkpointer)
         require(
             sum(twin.folders(trainer)[0] == folder for twin in twins) == 1,
@@ -119,9 +119,9 @@ class Checkpointer(EveryN, Checkpoint):
         self._saver = BackgroundSaver(folder, fallback, self.keep, self.timeout, ranks, lambda: feed_watchdogs(trainer))
         self._stop = StopRequests(trainer, _host_group(trainer), self.resources) if twins[-1] is self else None
         self.resources.callback(self._saver.close)
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._position.on_fit_start(trainer)
+        position = self._position = Position(trainer, self.skip_trained_batches, lambda: feed_watchdogs(trainer))
+        hooks = (lambda: self._before_epoch(trainer), position.before_loader_opens, position.before_first_batch)
+        self.resources.enter_context(internals.epoch_hooks(trainer, *hooks))
 
     def check_start(self, trainer: Trainer) -> None:
         if self._saver is not None and not self._start_checked:
@@ -138,14 +138,14 @@ class Checkpointer(EveryN, Checkpoint):
                 "a SIGTERM to the whole job would end the loader's workers before the run can save, unless their "
                 "worker_init_fn is or calls lightning_cosmos.data.shield_worker."
             )
-        if self._position.restore_loader(trainer, lambda: feed_watchdogs(trainer)):
+        if self._position.take_over_resume():
             self.resources.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", _RESTARTED_LOADER)
         if self._stop and (number := self._stop.agreed()):  # nothing is new, so nothing needs saving
             self._stop.exit(number)
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._position.on_epoch_start(trainer)
+    def _before_epoch(self, trainer: Trainer) -> None:
+        self._position.before_epoch()
         if self._after_epoch:
             self._save(trainer, prune=True)
 
@@ -153,7 +153,7 @@ class Checkpointer(EveryN, Checkpoint):
         self._position.on_epoch_end()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self._position.on_batch_start(trainer)
+        self._position.on_batch_start()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -164,7 +164,7 @@ class Checkpointer(EveryN, Checkpoint):
                 trainer.should_stop, self._stop_put_off = False, True
             return
         trainer.should_stop = stop
-        self._position.on_step_end(trainer)
+        self._position.on_step_end()
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
         if self._stop and (number := self._stop.agreed()):
             if self._save_and_wait(trainer) is None and trainer.is_global_zero:
@@ -180,9 +180,10 @@ class Checkpointer(EveryN, Checkpoint):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, iteration: int
     ) -> None:
         self._owed = _is_unstable(trainer)
-        self._after_epoch = not self._owed and trainer.is_last_batch and self._position.is_ours_to_keep(trainer)
-        if not self._owed and not self._after_epoch:
+        if not self._owed:
             self._save(trainer, prune=True)
+            is_one_file = not getattr(trainer.strategy, "saves_shards", False)  # a folder cannot be replaced atomically
+            self._after_epoch = trainer.is_last_batch and is_one_file and self._position.is_ours_to_keep
 
     def _prepare(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Get host buffers ready while training runs, now that the optimizer's state exists."""
@@ -203,7 +204,7 @@ class Checkpointer(EveryN, Checkpoint):
         with paused(trainer, "checkpoint"):
             self._saver.wait()
             checkpoint = internals.dump_checkpoint(trainer)
-            self._position.add_to(checkpoint, trainer)
+            self._position.add_to(checkpoint)
             self._saver.save(checkpoint, trainer.global_step, prune)
         self._saved, self._prepared, self._after_epoch = trainer.global_step, True, False
 
@@ -217,6 +218,8 @@ class Checkpointer(EveryN, Checkpoint):
         return self._saver.failure
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._after_epoch:
+            self._save(trainer, prune=True)
         if failure := self._save_and_wait(trainer):
             raise RunError(f"The final state is not stored where asked. {failure}")
 
@@ -237,7 +240,7 @@ class Checkpointer(EveryN, Checkpoint):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit":
-            self._position.load(checkpoint, trainer)
+            self._position.load(checkpoint)
             self.best_model_path = self._io.loaded or ""
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

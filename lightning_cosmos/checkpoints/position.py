@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 
 from lightning_cosmos import internals
@@ -21,97 +22,125 @@ _EPOCH_KEY = "cosmos_epoch_position"
 
 
 class Position:
-    def __init__(self, follows_loader: bool) -> None:
-        self.follows_loader = follows_loader
+    """One `fit`'s place in its data."""
+
+    def __init__(self, trainer: Trainer, follows_loader: bool, while_skipping: Callable[[], None]) -> None:
+        self._trainer, self._follows_loader, self._while_skipping = trainer, follows_loader, while_skipping
         self._loaded_rng: dict[str, Any] | None = None
         self._loaded_epoch: dict[str, Any] | None = None
-        self._epoch_rng: dict[str, Any] | None = None  # as it was before this epoch's shuffle
+        self._resuming: dict[str, Any] | None = None  # the loaded epoch, once it is known to fit this loader
+        # A loader with workers shuffles as it opens, and one without at its first batch.
+        self._epoch_rng: dict[str, dict[str, Any]] = {}
         self._between_epochs = False
-        self._cut_short: dict[str, Any] | None = None  # the state before Lightning closed an epoch at `max_steps`
+        self._epoch_closed = False
+        self._cut_short: dict[str, Any] | None = None  # the state before Lightning closed an epoch at a limit
 
-    def is_ours_to_keep(self, trainer: Trainer) -> bool:
+    @property
+    def is_ours_to_keep(self) -> bool:
         """Not for an endless loader, nor for one with a state of its own, or its data module's."""
-        datamodule = trainer.datamodule  # type: ignore[attr-defined]
+        datamodule = self._trainer.datamodule  # type: ignore[attr-defined]
         return (
-            self.follows_loader
-            and 0 < trainer.num_training_batches < math.inf
-            and not any(hasattr(loader, "load_state_dict") for loader in internals.training_loaders(trainer))
+            self._follows_loader
+            and 0 < self._trainer.num_training_batches < math.inf
+            and not any(hasattr(loader, "load_state_dict") for loader in internals.training_loaders(self._trainer))
             and not (datamodule is not None and datamodule.state_dict())
         )
 
     # Following the run
 
-    def on_fit_start(self, trainer: Trainer) -> None:
-        self._epoch_rng = _capture(trainer)  # the first epoch's loader starts before any later hook
+    def before_epoch(self) -> None:
+        if self._resuming and not self._resuming["done"]:
+            self._resuming = None
+            self._restore_generators()
 
-    def on_epoch_start(self, trainer: Trainer) -> None:
-        if self._between_epochs:
-            self.restore_generators(trainer)
-        if trainer.current_epoch > 0:
-            self._epoch_rng = _capture(trainer)
+    def before_loader_opens(self) -> None:
+        self._epoch_rng["opened"] = self._capture()
 
-    def on_batch_start(self, trainer: Trainer) -> None:
-        self._between_epochs, self._cut_short = False, None
-        self.restore_generators(trainer)  # if not yet, then only now, because starting a loader draws a number
+    def before_first_batch(self) -> None:
+        self._epoch_rng["first_batch"] = self._capture()
+        if (epoch := self._resuming) is not None:
+            self._resuming = None
+            self._replay(epoch)
 
-    def on_step_end(self, trainer: Trainer) -> None:
+    def on_batch_start(self) -> None:
+        self._between_epochs, self._epoch_closed, self._cut_short = False, False, None
+        self._restore_generators()  # if not yet, then only now, because opening a loader draws a number
+
+    def on_step_end(self) -> None:
+        trainer = self._trainer
         self._between_epochs = trainer.is_last_batch
-        stops = trainer.should_stop or trainer.global_step == trainer.max_steps
-        if stops and not self._between_epochs and self.is_ours_to_keep(trainer):
-            self._cut_short = copy.deepcopy(self._now(trainer))
+        stops = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        if stops and not self._between_epochs and self.is_ours_to_keep:
+            self._cut_short = copy.deepcopy(self._now())
 
     def on_epoch_end(self) -> None:
         self._between_epochs = self._cut_short is None  # also if a validation or the module ended it early
+        self._epoch_closed = True
 
-    def _now(self, trainer: Trainer) -> dict[str, Any]:
-        return {"epoch": trainer.current_epoch, "loop": trainer.fit_loop.state_dict(), "rng": _capture(trainer)}
+    def _capture(self) -> dict[str, Any]:
+        return rng.capture(self._trainer.strategy.root_device)
+
+    def _now(self) -> dict[str, Any]:
+        trainer = self._trainer
+        done = 0 if self._between_epochs else internals.batches_fetched(trainer)
+        loop = trainer.fit_loop.state_dict()
+        return {"epoch": trainer.current_epoch, "done": done, "loop": loop, "rng": self._capture()}
 
     # Checkpoints
 
-    def add_to(self, checkpoint: dict[str, Any], trainer: Trainer) -> None:
+    def add_to(self, checkpoint: dict[str, Any]) -> None:
         """Every rank must call it."""
-        ranks, state = Ranks.of(trainer), self._cut_short or self._now(trainer)
+        trainer, ranks = self._trainer, Ranks.of(self._trainer)
+        if not self.is_ours_to_keep:
+            checkpoint[_RNG_KEY] = ranks.each(self._capture)
+            return
+        state = self._cut_short or self._now()
+        checkpoint["epoch"], checkpoint["loops"]["fit_loop"] = state["epoch"], state["loop"]
         checkpoint[_RNG_KEY] = ranks.each(lambda: state["rng"])
-        if self.is_ours_to_keep(trainer):
-            checkpoint["epoch"] = state["epoch"]
-            checkpoint["loops"]["fit_loop"] = internals.without_unstarted_epoch(state["loop"])
-            checkpoint[_EPOCH_KEY] = {
-                "length": trainer.num_training_batches,
-                "done": 0 if self._between_epochs else internals.batches_read(state["loop"]),
-                "rng_states": ranks.each(lambda: self._epoch_rng),
-            }
+        scalars = {key: torch.as_tensor(value) for key, value in trainer.callback_metrics.items()}
+        checkpoint[_EPOCH_KEY] = {
+            "length": trainer.num_training_batches,
+            "done": state["done"],
+            "batch_finished": self._epoch_closed,
+            "rng_states": ranks.each(lambda: self._epoch_rng),
+            # A plateau schedule reads these at the epoch's end, and no validation may come before that.
+            "metrics": {key: value.item() for key, value in scalars.items() if value.numel() == 1},
+        }
 
-    def load(self, checkpoint: dict[str, Any], trainer: Trainer) -> None:
+    def load(self, checkpoint: dict[str, Any]) -> None:
         states = checkpoint.get(_RNG_KEY, [])
-        same_ranks = len(states) == trainer.world_size
-        self._loaded_rng = states[trainer.global_rank] if same_ranks else None
-        self._loaded_epoch = checkpoint.get(_EPOCH_KEY) if same_ranks else None
+        if len(states) == self._trainer.world_size:
+            self._loaded_rng, self._loaded_epoch = states[self._trainer.global_rank], checkpoint.get(_EPOCH_KEY)
 
-    def restore_generators(self, trainer: Trainer) -> None:
-        if self._loaded_rng is not None:
-            rng.restore(self._loaded_rng, trainer.strategy.root_device)
-            self._loaded_rng = None
-
-    def restore_loader(self, trainer: Trainer, after_each_batch: Callable[[], None]) -> bool:
-        """Whether it did."""
-        epoch, self._loaded_epoch = self._loaded_epoch, None
-        if epoch is None or epoch["length"] != trainer.num_training_batches or not self.is_ours_to_keep(trainer):
+    def take_over_resume(self) -> bool:
+        """Called as training starts. False if the loader's position is left to Lightning."""
+        trainer, epoch = self._trainer, self._loaded_epoch
+        if epoch is None or not self.is_ours_to_keep:
             return False
+        if epoch["done"] and epoch["length"] != trainer.num_training_batches:
+            return False
+        self._resuming = epoch
+        trainer.callback_metrics.update({key: torch.tensor(value) for key, value in epoch["metrics"].items()})
         if not epoch["done"]:
             internals.begin_next_epoch(trainer)
-            self._between_epochs = True
-            return True
-        if trainer.is_global_zero:
-            log.info(f"Reading past the {epoch['done']} batch(es) of this epoch that are trained already")
-        self._epoch_rng = began_with = epoch["rng_states"][trainer.global_rank]
-        rng.restore(began_with, trainer.strategy.root_device)
-        batches = internals.reopen_epoch(trainer)
-        for _ in range(epoch["done"]):
-            next(batches, None)  # not a `for` over it, which would shuffle once more
-            after_each_batch()
-        self.restore_generators(trainer)
         return True
 
+    def _replay(self, epoch: dict[str, Any]) -> None:
+        trainer = self._trainer
+        if trainer.is_global_zero:
+            log.info(f"Reading past the {epoch['done']} batch(es) of this epoch that are trained already")
+        self._epoch_rng = dict(epoch["rng_states"][trainer.global_rank])
+        rng.restore(self._epoch_rng["opened"], trainer.strategy.root_device)
+        batches = internals.reopen_epoch(trainer, epoch["done"])
+        rng.restore(self._epoch_rng["first_batch"], trainer.strategy.root_device)
+        for _ in range(epoch["done"]):
+            next(batches, None)  # not a `for` over it, which would shuffle once more
+            self._while_skipping()
+        self._restore_generators()
+        if not epoch["batch_finished"]:
+            internals.finish_restored_batch(trainer)
 
-def _capture(trainer: Trainer) -> dict[str, Any]:
-    return rng.capture(trainer.strategy.root_device)
+    def _restore_generators(self) -> None:
+        if self._loaded_rng is not None:
+            rng.restore(self._loaded_rng, self._trainer.strategy.root_device)
+            self._loaded_rng = None

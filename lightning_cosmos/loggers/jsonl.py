@@ -137,6 +137,7 @@ class JSONLLogger(Logger):
         self._save_dir = storage.normalize(save_dir)
         self._file: _LocalFile | None = None
         self._starting: tuple[Trainer, int] | None = None  # a `fit` that has not rewound yet, and its step beforehand
+        self._own_step_0: list[Row] = []  # logged before it is known whether this run is a new one
         self._aim_at(TRAIN_FILE)
 
     def _aim_at(self, filename: str) -> None:
@@ -189,7 +190,7 @@ class JSONLLogger(Logger):
                 aside = f"{stem}.before-{time.strftime('%Y%m%d-%H%M%S')}.jsonl"
                 uploads.put(aside, encode(rows))
                 log.warning(f"this run starts at step 0, so the rows of an earlier one move to {redact(aside)}.")
-                kept = []
+                kept = self._own_step_0
             self._file = _LocalFile(path, kept)
         except OSError as error:
             spare = os.path.join(tempfile.mkdtemp(prefix="cosmos-"), TRAIN_FILE)
@@ -209,18 +210,25 @@ class JSONLLogger(Logger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        if self._starting is not None and step is not None:  # without our callbacks, the first row has to tell
-            trainer, step_before = self._starting
-            self.rewind(step if trainer.ckpt_path or step_before else 0)
+        self._rewind_unasked(step)
         file = self._file or self._open()
         values = to_json(metrics)
         named_step = values.pop(STEP, None)
         if step is None:
             step = file.last_step + 1 if named_step is None else named_step
         row = {STEP: int(step), "created_at": datetime.now(timezone.utc).isoformat(), **values}
+        if step == 0:
+            self._own_step_0 = merge([*self._own_step_0, row])
         file.add(row)
         if self._remote:
             self._remote.add(row, file.path)
+
+    def _rewind_unasked(self, row_step: int | None) -> None:
+        """Without our callbacks. While the trainer's step is 0, a checkpoint may yet be restored."""
+        if self._starting is not None and (now := self._starting[0].global_step):
+            trainer, step_before = self._starting
+            last = now - 1 if row_step == now - 1 > 0 else now  # `self.log` counts from 0
+            self.rewind(last if trainer.ckpt_path or step_before else 0)
 
     @rank_zero_only
     def finalize(self, status: str) -> None:
@@ -229,7 +237,7 @@ class JSONLLogger(Logger):
                 self._open()
             if self._remote and uploads.flush():
                 shutil.rmtree(os.path.dirname(file.path), ignore_errors=True)
-        self._file = self._starting = None
+        self._file, self._starting, self._own_step_0 = None, None, []
         self._aim_at(TRAIN_FILE)
 
     def __enter__(self) -> "JSONLLogger":

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 from lightning.pytorch import LightningDataModule, seed_everything
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_cosmos.callbacks import Checkpointer, LossRecord, Validation
@@ -27,7 +27,7 @@ class Jittered(TensorDataset):
 
 
 class Project(Toy):
-    """Shuffling, augmentation, dropout, and a schedule that moves after each epoch's validation."""
+    """Shuffling, augmentation, dropout, hooks that draw numbers, and a plateau schedule."""
 
     def __init__(self):
         super().__init__(lr=0.01, optimizer="AdamW")
@@ -42,7 +42,13 @@ class Project(Toy):
     def validation_step(self, batch, batch_idx):
         self.log("flat", 1.0)
 
+    def on_fit_start(self):
+        torch.rand(1)
+
+    on_train_start = on_fit_start
+
     def on_train_epoch_start(self):
+        torch.rand(1)
         self.events.append("start")
 
     def configure_optimizers(self):
@@ -72,7 +78,11 @@ def logged(run):
     return [{key: value for key, value in row.items() if key != "created_at"} for row in load_metrics(run)]
 
 
-@pytest.mark.parametrize("options", [{}, {"accumulate": 2}, {"max_steps": 18}, {"workers": 1}], ids=str)
+OPTIONS = [{}, {"accumulate": 2}, {"max_steps": 18}, {"workers": 1}, {"val_check_interval": 2}]
+OPTIONS += [{"reload_dataloaders_every_n_epochs": 1}]
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_crashes_at_any_step(tmp_path, options):
     unbroken = train(tmp_path / "unbroken", **options)
     assert unbroken.trainer.optimizers[0].param_groups[0]["lr"] <= 0.0025
@@ -112,6 +122,56 @@ def test_a_save_on_an_epochs_last_batch_includes_its_validation(tmp_path):
         train(tmp_path, *callbacks(), FailAt(2 * EPOCH + 1), every_n=EPOCH)
     assert train(tmp_path, *callbacks(), every_n=EPOCH).trainer.global_step == 3 * EPOCH
     assert os.listdir(tmp_path / "best") == [f"epoch=0-step={EPOCH}.ckpt"]
+
+
+def test_a_validation_that_fails_does_not_cost_the_epochs_checkpoint(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path, LambdaCallback(on_validation_start=lambda *_: 1 / 0), every_n=EPOCH)
+    assert saved(tmp_path / "checkpoints") == [EPOCH]
+
+
+def test_another_callbacks_epoch_start_is_not_applied_twice(tmp_path):
+    def halve(trainer, module):
+        trainer.optimizers[0].param_groups[0]["weight_decay"] /= 2
+
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path, LambdaCallback(on_train_epoch_start=halve), FailAt(EPOCH))
+    resumed = train(tmp_path, LambdaCallback(on_train_epoch_start=halve))
+    assert resumed.trainer.optimizers[0].param_groups[0]["weight_decay"] == 0.01 / 2**4
+
+
+def test_a_plateau_schedule_finds_its_metric_with_no_validation_left_in_the_epoch(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path, FailAt(4), val_check_interval=3)
+    rates = [
+        train(run, val_check_interval=3).trainer.optimizers[0].param_groups[0]["lr"]
+        for run in (tmp_path, tmp_path / "unbroken")
+    ]
+    assert rates == [0.01 / 8] * 2
+
+
+class TwoAtATime(Toy):
+    """Two batches and two optimizer steps in each of Lightning's batches."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization, self.events = False, []
+
+    def training_step(self, dataloader_iter):
+        for _ in range(2):
+            batch = next(dataloader_iter)[0]
+            self.events.append(batch[1].sum().item())
+            self.manual_backward(Toy.training_step(self, batch, 0))
+            self.optimizers().step()
+
+    def validation_step(self, batch, batch_idx):
+        pass
+
+
+def test_a_step_that_takes_two_batches_and_jumps_over_the_limit(tmp_path):
+    unbroken = train(tmp_path / "unbroken", model=TwoAtATime(), max_steps=4)
+    parts = [train(tmp_path / "run", model=TwoAtATime(), every_n=0, max_steps=steps) for steps in (1, 4)]
+    assert [len(part.events) for part in parts] == [2, 2] and parts[0].events + parts[1].events == unbroken.events
 
 
 def test_an_epoch_that_a_validation_ended_is_followed_by_a_whole_one(tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_cosmos import storage, uploads
@@ -178,3 +179,18 @@ def test_evaluation_has_a_file_of_its_own(folder):
     make_trainer(logger=logger).test(SelfLogging(), toy_loader(8))
     assert [row["rate"] for row in load_metrics(folder)] == [0.25]
     assert [row["rate"] for row in load_metrics(folder, filename="metrics.eval.jsonl")] == [-1]
+
+
+@pytest.mark.parametrize("hook", ["on_fit_start", "on_train_start"])
+def test_a_row_at_step_0_costs_a_resumed_run_nothing_and_joins_a_new_one(tmp_path, hook):
+    def run(note, steps, **options):
+        noting = LambdaCallback(**{hook: lambda trainer, _: trainer.logger.log_metrics({"note": note}, 0)})
+        trainer = make_trainer(noting, logger=JSONLLogger(tmp_path), max_steps=steps, log_every_n_steps=1)
+        trainer.fit(SelfLogging(), toy_loader(), **options)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        rows = load_metrics(tmp_path)
+        return rows[0]["note"], len(rows), len(list(tmp_path.glob("metrics.before-*")))
+
+    assert run(1, 3) == (1, 3, 0)
+    assert run(2, 5, ckpt_path=tmp_path / "last.ckpt") == (2, 5, 0)
+    assert run(3, 2) == (3, 2, 1)
