@@ -6,7 +6,7 @@ import time
 import torch
 from diffusers import CosmosTransformer3DModel
 
-from benchmarks.workloads import TEXT, Result, Workload
+from benchmarks.workloads import Result, Workload
 from lightning_cosmos.networks import CosmosDiT
 from lightning_cosmos.networks.layouts import to_diffusers_config
 from lightning_cosmos.networks.lora import TARGETS
@@ -31,7 +31,7 @@ def time_peer(
     parameters = [parameter for parameter in net.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=1e-5, fused=True)
     x0 = torch.randn(batch, *workload.latents, device="cuda")
-    text = torch.randn(batch, *TEXT, device="cuda", dtype=torch.bfloat16)
+    text = torch.randn(batch, *workload.text, device="cuda", dtype=torch.bfloat16)
     masks = torch.zeros_like(x0[:, :2])
     torch.cuda.reset_peak_memory_stats()
     seconds = []

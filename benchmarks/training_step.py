@@ -12,7 +12,16 @@ from typing import Any
 
 import torch
 
-from benchmarks.workloads import LONG_CLIP, LONG_CLIP_FULL, REFERENCE, Result, time_fit
+from benchmarks.workloads import (
+    LONG_CLIP,
+    LONG_CLIP_2_5,
+    LONG_CLIP_14B,
+    LONG_CLIP_FULL,
+    REFERENCE,
+    SHORT_CAPTIONS,
+    Result,
+    time_fit,
+)
 
 
 def _peer_process(*args: Any, **kwargs: Any) -> Result:
@@ -27,7 +36,7 @@ def peer(*args: Any, **kwargs: Any) -> Result:
         return pool.submit(_peer_process, *args, **kwargs).result()
 
 
-FP8 = {"model.fp8": True, "data.batch_size": 8, "trainer.accumulate_grad_batches": 4}
+FP8 = {"model.fp8": True}
 RECOMPUTE_ALL = {"model.activation_checkpointing": True}
 
 # Each case, and the peer that it is compared with.
@@ -36,10 +45,14 @@ CASES: dict[str, tuple[Callable[[], Result], str | None]] = {
     "diffusers": (lambda: peer(REFERENCE, 5, 6, compile=True, checkpointing=False, lora=False), None),
     "reference": (lambda: time_fit(REFERENCE, {}), "diffusers"),
     "fp8": (lambda: time_fit(REFERENCE, FP8), "diffusers"),
+    "short-captions": (lambda: time_fit(SHORT_CAPTIONS, {}), None),
     "long-diffusers": (lambda: peer(LONG_CLIP, 1, 1, compile=True, checkpointing=True, lora=True), None),
     "long": (lambda: time_fit(LONG_CLIP, {}, window=2, windows=2), "long-diffusers"),
     "long-recompute": (lambda: time_fit(LONG_CLIP, RECOMPUTE_ALL, window=2, windows=2), "long-diffusers"),
     "long-full": (lambda: time_fit(LONG_CLIP_FULL, {}, window=2, windows=2), None),
+    "long-fp8": (lambda: time_fit(LONG_CLIP, FP8, window=2, windows=2), "long-diffusers"),
+    "long-2.5": (lambda: time_fit(LONG_CLIP_2_5, {}, window=2, windows=1), None),
+    "long-14b-4-blocks": (lambda: time_fit(LONG_CLIP_14B, {}, window=2, windows=1), None),
 }
 
 

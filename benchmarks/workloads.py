@@ -22,13 +22,27 @@ class Workload(NamedTuple):
     config: str
     latents: tuple[int, int, int, int]
     options: dict[str, Any]
+    text: tuple[int, int] = (512, 1024)  # a caption's tokens, which the loader pads to 512, and their width
 
 
-RANDOM_BASE = {"class_path": "lightning_cosmos.networks.CosmosDiT", "init_args": {"meta_init": True}}
-REFERENCE = Workload("predict2_2b", (16, 9, 28, 28), {})
-LONG_CLIP = Workload("predict2_2b_lora", (16, 24, 54, 96), {"model.pretrained": None, "model.net": RANDOM_BASE})
+def _random_base(**architecture: int) -> dict[str, Any]:
+    net = {"class_path": "lightning_cosmos.networks.CosmosDiT", "init_args": {"meta_init": True, **architecture}}
+    return {"model.pretrained": None, "model.net": net}
+
+
+# A dropped caption is all padding, which we skip and the peer does not.
+WHOLE_TEXT = {"model.conditioning.text_dropout": 0.0}
+REFERENCE = Workload("predict2_2b", (16, 9, 28, 28), WHOLE_TEXT)
+SHORT_CAPTIONS = Workload("predict2_2b", REFERENCE.latents, {}, (100, 1024))
+LONG_CLIP = Workload("predict2_2b_lora", (16, 24, 54, 96), WHOLE_TEXT | _random_base())
 LONG_CLIP_FULL = LONG_CLIP._replace(config="predict2_2b_full")
-TEXT = (512, 1024)  # no padding
+LONG_CLIP_2_5 = Workload(
+    "predict2_5_2b_lora", LONG_CLIP.latents, WHOLE_TEXT | _random_base(crossattn_proj_in_channels=100352), (512, 100352)
+)
+# Four of its 36 blocks are about the share of weights that each of eight GPUs holds.
+LONG_CLIP_14B = Workload(
+    "predict2_14b_fsdp", LONG_CLIP.latents, WHOLE_TEXT | _random_base(num_attention_heads=40, num_layers=4)
+)
 
 
 class Result(NamedTuple):
@@ -39,14 +53,14 @@ class Result(NamedTuple):
     data_share: float = float("nan")
 
 
-def write_random_cache(workload: Workload, folder: str, clips: int = 32) -> None:
+def write_random_cache(workload: Workload, folder: str, clips: int = 8) -> None:
     """A real cache of random values."""
     _, model, data = build(workload.config, {**workload.options, "data.cache": folder, "trainer.accelerator": "cpu"})
     cache = data.latent_cache(model)
     entries = [Entry(f"{n}.mp4", "video", *data.clip_size, 16.0, f"clip {n}", None, f"{n:x}", "") for n in range(clips)]
     for entry in entries:
         cache.write(cache.latent_name(entry, 0), torch.randn(workload.latents))
-        cache.write(cache.text_name(entry), torch.randn(TEXT, dtype=torch.bfloat16))
+        cache.write(cache.text_name(entry), torch.randn(workload.text, dtype=torch.bfloat16))
     cache.write_manifest(entries)
 
 

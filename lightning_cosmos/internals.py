@@ -162,6 +162,15 @@ def unscale_once(scaler: Any, optimizer: Optimizer) -> None:
         scaler.unscale_(optimizer)
 
 
+def is_accumulating(trainer: Trainer) -> bool:
+    """Whether another micro-batch follows this one before the optimizer steps."""
+    return trainer.fit_loop._should_accumulate()
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
 def lerp_all(targets: list[Tensor], sources: list[Tensor], weight: float) -> None:
     torch._foreach_lerp_(targets, sources, weight)
 

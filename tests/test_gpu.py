@@ -103,6 +103,21 @@ def test_fsdp_computes_in_bf16_with_compiled_blocks(tmp_path):
     assert column(tmp_path / "fsdp", "train/loss") == pytest.approx(column(tmp_path / "plain", "train/loss"), rel=0.03)
 
 
+@pytest.mark.parametrize(
+    "overlays, changes",
+    [(["ddp"], {}), (["fsdp"], {}), ([], {"model.lora.rank": 4, "model.activation_checkpointing": "selective"})],
+    ids=["ddp", "fsdp", "lora"],
+)
+def test_compiled_fp8_follows_bf16_and_resumes(tmp_path, overlays, changes):
+    changes = ON_GPU | changes | {"trainer.devices": 1, "trainer.precision": "bf16-mixed", "data.image_fraction": 0}
+    changes |= {"model.net.attention_head_dim": 64, "trainer.accumulate_grad_batches": 2}
+    fit(tmp_path / "bf16", changes)
+    fit(tmp_path / "fp8", changes | {"trainer.max_steps": 3}, configs=[*overlays, "fp8"])
+    fit(tmp_path / "fp8", changes, configs=[*overlays, "fp8"])
+    ours, expected = column(tmp_path / "fp8", "train/loss"), column(tmp_path / "bf16", "train/loss")
+    assert ours == pytest.approx(expected, rel=0.03) and ours != expected
+
+
 def test_callbacks_under_lightnings_fsdp(tmp_path):
     results = []
     for strategy in ("auto", FSDPStrategy()):

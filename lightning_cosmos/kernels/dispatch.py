@@ -1,3 +1,6 @@
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from lightning_cosmos.kernels import has_triton
@@ -11,6 +14,36 @@ def fuses(tensor: torch.Tensor) -> bool:
 @torch.compiler.assume_constant_result
 def _runs_triton(device: torch.device) -> bool:
     return has_triton(device)
+
+
+@torch.compiler.assume_constant_result
+def is_hopper(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device)[0] == 9
+
+
+def operator(name: str, outputs: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Make a function opaque to the compiler. `outputs` takes the same arguments and makes empty results.
+
+    A block makes dozens of these calls, and with `custom_op`'s checks on each the host falls behind the GPU.
+    """
+
+    def register(function: Callable[..., Any]) -> Any:
+        qualified = f"lightning_cosmos::{name}"
+        torch.library.define(qualified, torch.library.infer_schema(function, mutates_args=()))
+        torch.library.impl(qualified, "default", function)
+        torch.library.register_fake(qualified, outputs)
+        return getattr(torch.ops.lightning_cosmos, name).default
+
+    return register
+
+
+def ceil_div(count: int, size: int) -> int:
+    """Triton's own helpers take microseconds on the host."""
+    return -(-count // size)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
 
 
 def wide(tensor: torch.Tensor) -> torch.Tensor:

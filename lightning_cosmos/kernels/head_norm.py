@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_cosmos.kernels.dispatch import fuses, wide
+from lightning_cosmos.kernels.dispatch import ceil_div, fuses, operator, wide
 
 EPS = 1e-5
-TOKENS_PER_PROGRAM = 8
+TOKENS_PER_PROGRAM = 4
 
 
 def normalise_heads_torch(packed: Tensor, weights: Tensor, rope: Tensor | None) -> tuple[Tensor, ...]:
@@ -37,7 +37,7 @@ def _forward_outputs(packed: Tensor, weights: Tensor, rope: Tensor | None) -> li
     return [packed.new_empty((B, S, H, E)) for _ in range(weights.shape[0])]
 
 
-@torch.library.custom_op("lightning_cosmos::head_norm", mutates_args=())
+@operator("head_norm", _forward_outputs)
 def _forward(packed: Tensor, weights: Tensor, rope: Tensor | None) -> list[Tensor]:
     from lightning_cosmos.kernels.head_norm_triton import forward
 
@@ -47,22 +47,18 @@ def _forward(packed: Tensor, weights: Tensor, rope: Tensor | None) -> list[Tenso
 
 
 def _backward_outputs(d_parts: list[Tensor], packed: Tensor, weights: Tensor, rope: Tensor | None) -> list[Tensor]:
-    programs = packed.shape[0] * -(-packed.shape[1] // TOKENS_PER_PROGRAM)
+    programs = packed.shape[0] * ceil_div(packed.shape[1], TOKENS_PER_PROGRAM)
     partial = packed.new_empty((weights.shape[0], programs, weights.shape[1]), dtype=torch.float32)
     return [packed.new_empty(packed.shape), partial]
 
 
-@torch.library.custom_op("lightning_cosmos::head_norm_backward", mutates_args=())
+@operator("head_norm_backward", _backward_outputs)
 def _backward(d_parts: list[Tensor], packed: Tensor, weights: Tensor, rope: Tensor | None) -> list[Tensor]:
     from lightning_cosmos.kernels.head_norm_triton import backward
 
     d_packed, partial = _backward_outputs(d_parts, packed, weights, rope)
     backward(d_parts, packed, weights, rope, d_packed, partial, EPS, TOKENS_PER_PROGRAM)
     return [d_packed, partial]
-
-
-_forward.register_fake(_forward_outputs)
-_backward.register_fake(_backward_outputs)
 
 
 class FusedHeadNorm(torch.autograd.Function):

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lightning_cosmos.kernels.dispatch import ceil_div, power_of_two
+
 
 @triton.jit
 def _halves(pointers, inside, HALF: tl.constexpr):
@@ -78,9 +80,9 @@ def _backward(
 
 def _launch(packed: Tensor, run: int) -> tuple[tuple[int, int], dict[str, int]]:
     B, S, P, H, E = packed.shape
-    heads, half = triton.next_power_of_2(H), triton.next_power_of_2(E // 2)
+    heads, half = power_of_two(H), power_of_two(E // 2)
     sizes = {"PARTS": P, "RUN": run, "HEADS": H, "HALF": E // 2, "HEAD_BLOCK": heads, "HALF_BLOCK": half}
-    return (triton.cdiv(S, run), B), {**sizes, "num_warps": min(16, max(1, heads * half // 256))}
+    return (ceil_div(S, run), B), {**sizes, "num_warps": min(16, max(1, heads * half // 256))}
 
 
 def forward(packed: Tensor, weights: Tensor, rope: Tensor | None, outputs: list[Tensor], eps: float, run: int) -> None:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_cosmos.kernels.dispatch import fuses, wide
+from lightning_cosmos.kernels.dispatch import fuses, operator, wide
 
 EPS = 1e-6
 
@@ -36,9 +36,6 @@ def add_and_modulate(
     return FusedModulation.apply(x, shift, scale, update, gate)
 
 
-# Custom operators, so that the compiler treats the kernels as opaque.
-
-
 def _forward_outputs(
     x: Tensor, shift: Tensor, scale: Tensor, update: Tensor | None, gate: Tensor | None
 ) -> list[Tensor]:
@@ -46,7 +43,7 @@ def _forward_outputs(
     return [x.new_empty(x.shape), moments, *([] if update is None else [x.new_empty(x.shape)])]
 
 
-@torch.library.custom_op("lightning_cosmos::modulate", mutates_args=())
+@operator("modulate", _forward_outputs)
 def _forward(x: Tensor, shift: Tensor, scale: Tensor, update: Tensor | None, gate: Tensor | None) -> list[Tensor]:
     from lightning_cosmos.kernels.modulation_triton import forward
 
@@ -58,13 +55,13 @@ def _forward(x: Tensor, shift: Tensor, scale: Tensor, update: Tensor | None, gat
 def _backward_outputs(
     d_out: Tensor, d_sum: Tensor, x: Tensor, moments: Tensor, scale: Tensor, update: Tensor | None, gate: Tensor | None
 ) -> list[Tensor]:
-    # A frame's tokens are split so that there are about three programs for each multiprocessor of a large GPU.
+    # A frame's tokens are split so that there are about two programs for each multiprocessor of a large GPU.
     B, T, N, D = x.shape
-    partial = x.new_empty((B, T, min(N, max(1, 396 // (B * T))), 2 if update is None else 3, D), dtype=torch.float32)
+    partial = x.new_empty((B, T, min(N, max(1, 264 // (B * T))), 2 if update is None else 3, D), dtype=torch.float32)
     return [partial, x.new_empty(x.shape), *([] if update is None else [x.new_empty(x.shape)])]
 
 
-@torch.library.custom_op("lightning_cosmos::modulate_backward", mutates_args=())
+@operator("modulate_backward", _backward_outputs)
 def _backward(
     d_out: Tensor, d_sum: Tensor, x: Tensor, moments: Tensor, scale: Tensor, update: Tensor | None, gate: Tensor | None
 ) -> list[Tensor]:
@@ -73,10 +70,6 @@ def _backward(
     outputs = _backward_outputs(d_out, d_sum, x, moments, scale, update, gate)
     backward(d_out, d_sum, x, moments, scale, update, gate, *outputs)
     return outputs
-
-
-_forward.register_fake(_forward_outputs)
-_backward.register_fake(_backward_outputs)
 
 
 class FusedModulation(torch.autograd.Function):

@@ -5,7 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_FORWARD_TOKENS = 7
+from lightning_cosmos.kernels.dispatch import ceil_div, power_of_two
+
+_FORWARD_TOKENS = 4
 
 
 @triton.jit
@@ -75,7 +77,7 @@ def _backward(
 
 
 def _options(x: Tensor, update: Tensor | None) -> dict[str, int]:
-    block = triton.next_power_of_2(x.shape[-1])
+    block = power_of_two(x.shape[-1])
     return {"D": x.shape[-1], "BLOCK": block, "ADD": update is not None, "num_warps": min(16, max(1, block // 256))}
 
 
@@ -97,7 +99,7 @@ def forward(
     B, T, N, _ = x.shape
     inputs = _dense(x, shift, scale, update, gate)
     with torch.cuda.device_of(x):
-        grid = (triton.cdiv(N, _FORWARD_TOKENS), B * T)
+        grid = (ceil_div(N, _FORWARD_TOKENS), B * T)
         _forward[grid](*inputs, out, moments, total, N, _FORWARD_TOKENS, eps, **_options(x, update))
 
 
@@ -116,4 +118,4 @@ def backward(
     (B, T, N, _), runs = x.shape, partial.shape[2]
     inputs = _dense(d_out, d_sum, x, moments, scale, update, gate)
     with torch.cuda.device_of(x):
-        _backward[(runs, B * T)](*inputs, partial, d_x, d_update, N, triton.cdiv(N, runs), **_options(x, update))
+        _backward[(runs, B * T)](*inputs, partial, d_x, d_update, N, ceil_div(N, runs), **_options(x, update))

@@ -14,6 +14,7 @@ from lightning_cosmos.diffusion.objective import DRAWS, Net, guided
 from lightning_cosmos.errors import InputError, require
 from lightning_cosmos.modules.base import CosmosModule
 from lightning_cosmos.modules.sizes import check_size
+from lightning_cosmos.modules.weight_lender import WeightLender
 from lightning_cosmos.networks import CosmosDiT, LoRA, PixelTokenizer, TextEncoder, Tokenizer
 from lightning_cosmos.networks.encoder import PretrainedEncoder
 from lightning_cosmos.networks.lora import Projection, is_adapter
@@ -72,6 +73,7 @@ class DiffusionModule(CosmosModule):
             lora.attach(net)
         self._base: str | None = None  # fingerprint of the frozen weights, while they are just the pretrained ones
         self._batch_number = 0
+        self._weight_lender = WeightLender()
         self.clip_size: tuple[int, ...] | None = None  # frames, height and width in training, if known
 
     # Weights
@@ -139,6 +141,7 @@ class DiffusionModule(CosmosModule):
     # Batches
 
     def setup(self, stage: str) -> None:
+        self._weight_lender.drop()  # of a run that failed in the middle of an update
         if size := getattr(self.trainer.datamodule, "clip_size", None):  # type: ignore[attr-defined]
             self.check_size(*size)
             self.clip_size = size
@@ -199,7 +202,8 @@ class DiffusionModule(CosmosModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor | Mapping[str, Tensor]:
         self._batch_number = batch_idx % self.trainer.accumulate_grad_batches
-        return self.loss(batch)
+        with self._weight_lender.lending(self):
+            return self.loss(batch)
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor | Mapping[str, Tensor]:
         self._batch_number = batch_idx

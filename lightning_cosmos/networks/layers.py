@@ -5,15 +5,23 @@ computed once a frame, and broadcast.
 """
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_cosmos.errors import require
+from lightning_cosmos.kernels import has_triton
+from lightning_cosmos.kernels.cross_attention import attend, attend_to_text
 from lightning_cosmos.kernels.dispatch import wide
+from lightning_cosmos.kernels.gelu import gelu
 from lightning_cosmos.kernels.head_norm import normalise_heads
 from lightning_cosmos.kernels.modulation import add_and_modulate, add_gated
-from lightning_cosmos.networks.lora import Projection, project_together
+from lightning_cosmos.networks.fp8 import ALIGNMENT
+from lightning_cosmos.networks.lora import Projection, project
+from lightning_cosmos.networks.matrices import Matrix, in_float8, matrix_of
+from lightning_cosmos.networks.sources import optional_import
 
 
 def rope_table(grid: tuple[int, ...], head_dim: int, scale: tuple[float, ...], device: torch.device) -> Tensor:
@@ -42,19 +50,26 @@ class Attention(nn.Module):
         self.norm_k = nn.RMSNorm(head_dim)
         self.to_out = nn.ModuleList([Projection(width, width)])
 
-    def _heads(self, x_BSD: Tensor, *layers: Projection) -> Tensor:
-        return project_together(x_BSD, *layers).unflatten(-1, (len(layers), self.heads, -1))
+    def _heads(self, x_BSD: Tensor, matrix: Matrix, *layers: Projection) -> Tensor:
+        return project(x_BSD, matrix, *layers).unflatten(-1, (len(layers), self.heads, -1))
 
-    def forward(self, x_BTND: Tensor, context: Tensor | None = None, rope: Tensor | None = None) -> Tensor:
-        x = x_BTND.flatten(1, 2)
-        if context is None:
-            weights = torch.stack([self.norm_q.weight, self.norm_k.weight])
-            q, k, v = normalise_heads(self._heads(x, self.to_q, self.to_k, self.to_v), weights, rope)
-        else:
-            (q,) = normalise_heads(self._heads(x, self.to_q), self.norm_q.weight[None])
-            k, v = normalise_heads(self._heads(context, self.to_k, self.to_v), self.norm_k.weight[None])
-        attended = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-        return self.to_out[0](attended.transpose(1, 2).reshape(x_BTND.shape))
+    def _join(self, attended_BSHE: Tensor, matrix: Matrix, shape: torch.Size) -> Tensor:
+        return project(attended_BSHE.reshape(shape), matrix, *self.to_out)  # type: ignore[arg-type]
+
+
+class SelfAttention(Attention):
+    def forward(self, x_BTND: Tensor, rope: Tensor, qkv: Matrix, out: Matrix) -> Tensor:
+        packed = self._heads(x_BTND.flatten(1, 2), qkv, self.to_q, self.to_k, self.to_v)
+        q, k, v = normalise_heads(packed, torch.stack([self.norm_q.weight, self.norm_k.weight]), rope)
+        return self._join(attend(q, k, v), out, x_BTND.shape)
+
+
+class CrossAttention(Attention):
+    def forward(self, x_BTND: Tensor, text: Tensor, lengths: Tensor, q: Matrix, kv: Matrix, out: Matrix) -> Tensor:
+        queries = self._heads(x_BTND.flatten(1, 2), q, self.to_q).squeeze(2)
+        both = wide(self.norm_q.weight) * self.norm_k.weight  # with no rotation, the few keys can take both weights
+        k, v = normalise_heads(self._heads(text, kv, self.to_k, self.to_v), both[None])
+        return self._join(attend_to_text(queries, k, v, lengths), out, x_BTND.shape)
 
 
 class FeedForward(nn.Module):
@@ -63,8 +78,14 @@ class FeedForward(nn.Module):
         up = nn.ModuleDict({"proj": Projection(width, hidden)})
         self.net = nn.ModuleDict({"0": up, "2": Projection(hidden, width)})
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.net["2"](F.gelu(self.net["0"].proj(x)))  # type: ignore[operator]
+    def layers(self) -> tuple[Any, Any]:
+        return self.net["0"].proj, self.net["2"]
+
+    def forward(self, x: Tensor, up: Matrix, down: Matrix) -> Tensor:
+        first, second = self.layers()
+        if up.float8 is not None and first.lora_A is None and second.lora_A is None:
+            return in_float8(x, up, down)
+        return project(gelu(project(x, up, first)), down, second)
 
 
 class AdaLN(nn.Module):
@@ -72,34 +93,83 @@ class AdaLN(nn.Module):
 
     def __init__(self, width: int, rank: int, parts: int = 3) -> None:
         super().__init__()
-        self.parts = parts
         self.linear_1 = nn.Linear(width, rank, bias=False)
         self.linear_2 = nn.Linear(rank, parts * width, bias=False)
 
     def forward(self, time_BTD: Tensor, shared_BTF: Tensor) -> tuple[Tensor, ...]:
-        own = wide(self.linear_2(self.linear_1(time_BTD)))
-        return tuple(part.contiguous() for part in (own + shared_BTF[..., : own.shape[-1]]).chunk(self.parts, dim=-1))
+        return modulations(time_BTD, shared_BTF, self.linear_1.weight, self.linear_2.weight)
+
+
+def modulations(time_BTD: Tensor, shared_BTF: Tensor, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+    """The parts of several `AdaLN`s from their stacked weights, each (B, T, D). Their cost is in launching kernels."""
+    (B, T, D), rank = time_BTD.shape, up.shape[1]
+    low_NMR = F.linear(time_BTD, down).reshape(B * T, -1, rank).transpose(0, 1)
+    own_NMF = wide(low_NMR @ up.unflatten(0, (low_NMR.shape[0], -1)).mT)
+    total = own_NMF + shared_BTF.flatten(0, 1)[:, : own_NMF.shape[-1]]
+    return total.unflatten(2, (-1, D)).transpose(1, 2).contiguous().view(-1, B, T, D).unbind()
 
 
 class Block(nn.Module):
+    PER_FRAME, ON_TEXT = ("adaln_down", "adaln_up"), ("text_kv",)  # the other stacks multiply every token
+
     def __init__(self, heads: int, head_dim: int, context_dim: int, mlp_ratio: float, adaln_rank: int) -> None:
         super().__init__()
         width = heads * head_dim
         self.norm1 = AdaLN(width, adaln_rank)
-        self.attn1 = Attention(heads, head_dim)
+        self.attn1 = SelfAttention(heads, head_dim)
         self.norm2 = AdaLN(width, adaln_rank)
-        self.attn2 = Attention(heads, head_dim, context_dim)
+        self.attn2 = CrossAttention(heads, head_dim, context_dim)
         self.norm3 = AdaLN(width, adaln_rank)
         self.ff = FeedForward(width, int(width * mlp_ratio))
 
-    def forward(self, x: Tensor, context: Tensor, time: Tensor, shared: Tensor, rope: Tensor) -> Tensor:
-        shift, scale, gate_1 = self.norm1(time, shared)
-        x, h = add_and_modulate(x, shift, scale)
-        shift, scale, gate_2 = self.norm2(time, shared)
-        x, h = add_and_modulate(x, shift, scale, self.attn1(h, rope=rope), gate_1)
-        shift, scale, gate_3 = self.norm3(time, shared)
-        x, h = add_and_modulate(x, shift, scale, self.attn2(h, context), gate_2)
-        return add_gated(x, self.ff(h), gate_3)
+    def stacks(self) -> dict[str, list[Any]]:
+        """The layers that multiply together, as one larger matrix."""
+        norms, own, text, (up, down) = (self.norm1, self.norm2, self.norm3), self.attn1, self.attn2, self.ff.layers()
+        return {
+            "adaln_down": [norm.linear_1 for norm in norms],
+            "adaln_up": [norm.linear_2 for norm in norms],
+            "qkv": [own.to_q, own.to_k, own.to_v],
+            "out": [own.to_out[0]],
+            "text_q": [text.to_q],
+            "text_kv": [text.to_k, text.to_v],
+            "text_out": [text.to_out[0]],
+            "up": [up],
+            "down": [down],
+        }
+
+    def forward(
+        self,
+        x: Tensor,
+        text: Tensor,
+        lengths: Tensor,
+        time: Tensor,
+        shared: Tensor,
+        rope: Tensor,
+        matrices: dict[str, Matrix] | None = None,
+    ) -> Tensor:
+        m = matrices or {name: matrix_of(layers) for name, layers in self.stacks().items()}
+        parts = modulations(time, shared, m["adaln_down"].weight, m["adaln_up"].weight)
+        shift_1, scale_1, gate_1, shift_2, scale_2, gate_2, shift_3, scale_3, gate_3 = parts
+        x, h = add_and_modulate(x, shift_1, scale_1)
+        x, h = add_and_modulate(x, shift_2, scale_2, self.attn1(h, rope, m["qkv"], m["out"]), gate_1)
+        from_text = self.attn2(h, text, lengths, m["text_q"], m["text_kv"], m["text_out"])
+        x, h = add_and_modulate(x, shift_3, scale_3, from_text, gate_2)
+        return add_gated(x, self.ff(h, m["up"], m["down"]), gate_3)
+
+
+def use_fp8(model: nn.Module, device: torch.device) -> None:
+    """Off a GPU the arithmetic is emulated, which is slow and only good for trying a config."""
+    require(
+        device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9),
+        "FP8 needs a GPU of compute capability 8.9 or more, such as an H100. Leave out --config fp8.",
+    )
+    if not has_triton(device):
+        optional_import("torchao.float8", "fp8")
+    layers = [layer for layer in model.modules() if isinstance(layer, Projection)]
+    aligned = [layer for layer in layers if layer.in_features % ALIGNMENT == layer.out_features % ALIGNMENT == 0]
+    require(aligned, "FP8 needs a CosmosDiT whose widths are multiples of 16. Leave out --config fp8.")
+    for layer in aligned:
+        layer.fp8 = True
 
 
 class TimeEmbedding(nn.Module):

@@ -1,13 +1,12 @@
 """Low-rank adapters (Hu et al. 2021), with the parameter names that diffusers and peft use."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_cosmos.errors import require
+from lightning_cosmos.networks.matrices import Matrix, matrix_of
 
 TARGETS = ("to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2")
 
@@ -20,7 +19,7 @@ class Projection(nn.Linear):
         self.lora_A: nn.Linear | None = None
         self.lora_B: nn.Linear | None = None
         self.lora_scale = 1.0
-        self.training_product: Callable[[Tensor, Tensor], Tensor] | None = None  # in place of F.linear, for FP8
+        self.fp8 = False  # in training
 
     def adapt(self, x: Tensor, output: Tensor) -> Tensor:
         if self.lora_A is None or self.lora_B is None:
@@ -28,14 +27,12 @@ class Projection(nn.Linear):
         return output + self.lora_B(self.lora_A(x) * self.lora_scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        return project_together(x, self)
+        return project(x, matrix_of([self]), self)
 
 
-def project_together(x: Tensor, *layers: Projection) -> Tensor:
-    """Several equally wide projections of one input, side by side, as a single and larger matrix product."""
-    weight = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight
-    multiply = layers[0].training_product if torch.is_grad_enabled() else None
-    output = F.linear(x, weight.to(x.dtype)) if multiply is None else multiply(x, weight)
+def project(x: Tensor, matrix: Matrix, *layers: Projection) -> Tensor:
+    """Several equally wide projections of one input, side by side. `matrix` is their weights."""
+    output = matrix.times(x)
     if all(layer.lora_A is None for layer in layers):
         return output
     parts = output.chunk(len(layers), dim=-1)

@@ -1,11 +1,18 @@
 """Each kernel against its twin in float64, forward and backward."""
 
+import copy
+
 import pytest
 import torch
 
+from lightning_cosmos.kernels import float8
+from lightning_cosmos.kernels.cross_attention import attend_to_text, attend_to_text_torch
+from lightning_cosmos.kernels.dispatch import is_hopper
 from lightning_cosmos.kernels.head_norm import normalise_heads, normalise_heads_torch
 from lightning_cosmos.kernels.modulation import add_and_modulate, add_and_modulate_torch
 from lightning_cosmos.networks import CosmosDiT
+from lightning_cosmos.networks.layers import use_fp8
+from lightning_cosmos.networks.working_weights import WorkingWeights
 from lightning_cosmos.parallel.blocks import BlockForward
 
 pytestmark = pytest.mark.gpu
@@ -61,18 +68,87 @@ def test_head_norm(shape, normalised, rotate, dtype):
     assert_matches(normalise_heads, normalise_heads_torch, inputs, [rope])
 
 
-@pytest.mark.parametrize("compile, recompute", [(False, False), (True, False), (False, "selective")])
-def test_the_fast_network_follows_float64(compile, recompute):
+@pytest.mark.parametrize(
+    "queries, keys, lengths, dtype",
+    [
+        ((2, 300, 4, 128), 512, [512, 512], torch.bfloat16),
+        ((4, 150, 2, 128), 200, [200, 70, 64, 0], torch.float16),
+        ((1, 4200, 2, 128), 512, [130], torch.float16),  # the queries are split
+        ((1, 1, 3, 64), 7, [5], torch.float16),
+    ],
+)
+def test_cross_attention(queries, keys, lengths, dtype):
+    if not is_hopper(torch.device(DEVICE)):
+        pytest.skip("other GPUs run the twin")
+    torch.manual_seed(0)
+    lengths = torch.tensor(lengths, dtype=torch.int32, device=DEVICE)
+    real = (torch.arange(keys, device=DEVICE) < lengths[:, None])[:, :, None, None, None]
+
+    def padded(attention):
+        return lambda q, packed: (attention(q, *(packed * real).unbind(2), lengths),)
+
+    inputs = [random(*queries, dtype=dtype), random(queries[0], keys, 2, *queries[2:], dtype=dtype)]
+    assert_matches(padded(attend_to_text), padded(attend_to_text_torch), inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("kind", ["plain", "gelu", "slope"])
+@pytest.mark.parametrize(
+    "shape, columns, source",
+    [((3000, 2048), 3072, torch.bfloat16), ((48, 80), 48, torch.float32), ((7, 16), 0, torch.float16)],
+)
+def test_float8_cast(shape, columns, source, kind, dtype):
+    torch.manual_seed(0)
+    x, other = (random(*shape, dtype=source).detach() for _ in range(2))
+    arguments = (x, dtype, columns, kind == "gelu", other if kind == "slope" else None)
+    ours, twin = float8.cast(*arguments), float8.cast_torch(*arguments[:2], float8.padded(len(x)), *arguments[3:])
+    torch.testing.assert_close(ours.unit, twin.unit)
+    assert error(ours.by_rows, twin.by_rows.double()) < 0.01  # a few values round to the other neighbour
+    transposed = torch.nn.functional.pad(ours.by_rows.float().T, (0, columns - len(x)))
+    assert torch.equal(ours.by_columns.float(), transposed)
+
+
+@pytest.mark.parametrize("fault", [float("nan"), float("inf")])
+def test_a_float8_cast_hides_no_fault_and_takes_zeros(fault):
+    x = torch.zeros(20, 32, device=DEVICE, dtype=torch.bfloat16)
+    zeros = float8.cast(x, torch.float8_e5m2, 128)
+    assert not (zeros.by_rows.float() * zeros.unit).any()
+    x[3, 4] = fault
+    faulty = float8.cast(x, torch.float8_e5m2, 128)
+    assert not faulty.by_rows.float()[3, 4].isfinite() and not faulty.by_columns.float()[4, 3].isfinite()
+
+
+@pytest.mark.parametrize(
+    "compile, recompute, working, fp8",
+    [
+        (False, False, False, False),
+        (False, "selective", False, False),
+        (True, False, True, False),
+        (False, False, False, True),
+        (True, False, True, True),
+    ],
+)
+def test_the_fast_network_follows_float64(compile, recompute, working, fp8):
     torch.manual_seed(0)
     net = CosmosDiT(num_attention_heads=2, num_layers=2, text_embed_dim=32, adaln_lora_dim=16).to(DEVICE)
     for parameter in net.parameters():  # AdaLN starts at zero, which would hide its gradients
         parameter.data += 0.02 * torch.randn_like(parameter)
-    inputs = [torch.randn(*shape, device=DEVICE) for shape in ((2, 16, 3, 6, 10), (2, 3), (2, 7, 32))]
-    exact = net.double()(*(tensor.double() for tensor in inputs))
-    expected = [exact.detach(), *torch.autograd.grad(exact.square().sum(), list(net.parameters()))]
-    for block in net.float().transformer_blocks:
+    batches = [[torch.randn(*s, device=DEVICE) for s in ((2, 16, 3, 6, 10), (2, 3), (2, 200, 32))] for _ in range(2)]
+    for _, _, text in batches:
+        text[0, 70:] = 0
+
+    def output_and_gradients(net, dtype):
+        for batch in batches:
+            with torch.autocast(DEVICE, torch.bfloat16):  # which leaves float64 alone
+                output = net(*(tensor.to(dtype) for tensor in batch))
+            output.to(dtype).square().sum().backward()
+        return [output.detach(), *(parameter.grad for parameter in net.parameters())]
+
+    expected = output_and_gradients(copy.deepcopy(net).double(), torch.float64)
+    for block in net.transformer_blocks:
         block.forward = BlockForward(block, compile, recompute)
-    with torch.autocast(DEVICE, torch.bfloat16):
-        fast = net(*inputs)
-    actual = [fast.detach(), *torch.autograd.grad(fast.float().square().sum(), list(net.parameters()))]
-    assert all(error(ours, theirs) < 0.05 for ours, theirs in zip(actual, expected, strict=True))
+    net.working_weights = WorkingWeights() if working else None
+    if fp8:
+        use_fp8(net, torch.device(DEVICE))
+    errors = [error(*pair) for pair in zip(output_and_gradients(net, torch.float32), expected, strict=True)]
+    assert all(value < (0.25 if fp8 else 0.05) for value in errors), errors

@@ -5,21 +5,9 @@ from lightning_cosmos import build
 from lightning_cosmos.checkpoints import load_checkpoint
 from lightning_cosmos.modules import export_run
 from lightning_cosmos.networks import CosmosDiT
-from lightning_cosmos.networks.fp8 import Float8Product
 from tests.runs import arguments, assert_same_run, column, cosmos, fit, options
 
 BF16 = {"trainer.precision": "bf16-mixed", "model.net.attention_head_dim": 16, "trainer.max_steps": 4, "preview": None}
-
-
-@pytest.mark.parametrize("tokens", [16, 7])
-def test_an_fp8_product_follows_float64_for_any_number_of_tokens(tokens):
-    torch.manual_seed(0)
-    inputs = [torch.randn(3, tokens, 32, requires_grad=True), torch.randn(48, 32, requires_grad=True)]
-    results = []
-    for output in (Float8Product(emulate=True)(*inputs), inputs[0].double() @ inputs[1].double().T):
-        results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
-    for ours, exact in zip(*results, strict=True):
-        assert 0.005 < (ours - exact).norm() / exact.norm() < 0.1  # rounded to 8 bits, and no worse
 
 
 def test_fp8_trains_like_bf16(tmp_path):

@@ -1,0 +1,158 @@
+"""Tiled attention with an online softmax (Dao 2023). Queries stay as projected: their norm scales a row of scores.
+
+With few keys, the queries' gradient is cheaper in a pass of its own than through atomic adds in float32.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from lightning_cosmos.kernels.dispatch import ceil_div
+
+# Queries and keys of a tile, warps and pipeline stages: the fastest of a sweep on an H100.
+_FORWARD = (64, 64, 4, 3)
+_QUERY_BACKWARD = (64, 64, 4, 2)
+_KEY_BACKWARD = (64, 128, 8, 3)
+
+_LN_2 = tl.constexpr(0.6931471805599453)
+
+
+@triton.jit
+def _tile(tokens, sample, start, head):
+    tile = tokens.load([sample, start, head * tokens.block_shape[2]])
+    return tile.reshape(tokens.block_shape[1], tokens.block_shape[2])
+
+
+@triton.jit
+def _store(tokens, sample, start, head, tile):
+    tokens.store([sample, start, head * tokens.block_shape[2]], tile.to(tokens.dtype).reshape(tokens.block_shape))
+
+
+@triton.jit
+def _scores(q, k, factor, start, L: tl.constexpr, N: tl.constexpr):
+    """In units of log 2."""
+    scores = tl.dot(q, k.T) * factor[:, None]
+    if L % N != 0:
+        scores = tl.where(start + tl.arange(0, N)[None, :] < L, scores, -float("inf"))
+    return scores
+
+
+@triton.jit
+def _forward(
+    queries, keys, values, lengths, out, factors, log_sums, padded, eps,
+    L: tl.constexpr, E: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+):  # fmt: skip
+    first, head, sample = tl.program_id(0) * M, tl.program_id(1), tl.program_id(2)
+    q = _tile(queries, sample, first, head)
+    wide = q.to(tl.float32)
+    factor = tl.rsqrt(tl.sum(wide * wide, 1) + E * eps) / _LN_2  # the RMS norm and 1 / sqrt(E) in one
+    end = tl.cdiv(tl.load(lengths + sample), N) * N
+    skipped = tl.maximum(L - end, 0)  # each has a score of 0 and a value of 0
+    peak = tl.zeros([M], tl.float32) + tl.where(skipped > 0, 0.0, -float("inf"))
+    total = tl.zeros([M], tl.float32) + skipped
+    attended = tl.zeros([M, E], tl.float32)
+    for start in range(0, end, N):
+        scores = _scores(q, _tile(keys, sample, start, head), factor, start, L, N)
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        peak, total = higher, total * shrink + tl.sum(weights, 1)
+        attended = tl.dot(weights.to(q.dtype), _tile(values, sample, start, head), attended * shrink[:, None])
+    _store(out, sample, first, head, attended * (1 / total)[:, None])
+    rows = (sample * tl.num_programs(1) + head).to(tl.int64) * padded + first + tl.arange(0, M)
+    tl.store(factors + rows, factor)
+    tl.store(log_sums + rows, peak + tl.log2(total))
+
+
+@triton.jit
+def _query_backward(
+    d_out, out, queries, keys, values, lengths, factors, log_sums, deltas, d_queries, padded,
+    L: tl.constexpr, E: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+):  # fmt: skip
+    first, head, sample = tl.program_id(0) * M, tl.program_id(1), tl.program_id(2)
+    rows = (sample * tl.num_programs(1) + head).to(tl.int64) * padded + first + tl.arange(0, M)
+    q, incoming = _tile(queries, sample, first, head), _tile(d_out, sample, first, head)
+    delta = tl.sum(incoming.to(tl.float32) * _tile(out, sample, first, head).to(tl.float32), 1)
+    tl.store(deltas + rows, delta)
+    factor, log_sum = tl.load(factors + rows), tl.load(log_sums + rows)
+    gradient = tl.zeros([M, E], tl.float32)
+    for start in range(0, tl.load(lengths + sample), N):
+        k = _tile(keys, sample, start, head)
+        weights = tl.exp2(_scores(q, k, factor, start, L, N) - log_sum[:, None])
+        d_scores = weights * (tl.dot(incoming, _tile(values, sample, start, head).T) - delta[:, None])
+        gradient = tl.dot(d_scores.to(q.dtype), k, gradient)
+    inverse = (factor * _LN_2)[:, None]
+    unit = q.to(tl.float32) * inverse
+    _store(d_queries, sample, first, head, inverse * (gradient - unit * tl.sum(gradient * unit, 1, keep_dims=True)))
+
+
+@triton.jit
+def _key_backward(
+    d_out, queries, keys, values, lengths, factors, log_sums, deltas, d_keys, d_values, padded, run,
+    L: tl.constexpr, E: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+):  # fmt: skip
+    tiles: tl.constexpr = (L + N - 1) // N
+    first, part, head, sample = (
+        tl.program_id(0) % tiles * N,
+        tl.program_id(0) // tiles,
+        tl.program_id(1),
+        tl.program_id(2),
+    )
+    k, v = _tile(keys, sample, first, head), _tile(values, sample, first, head)
+    d_k, d_v = tl.zeros([N, E], tl.float32), tl.zeros([N, E], tl.float32)
+    length = tl.load(lengths + sample)
+    for start in range(part * run, tl.where(first < length, tl.minimum((part + 1) * run, padded), 0), M):
+        rows = (sample * tl.num_programs(1) + head).to(tl.int64) * padded + tl.multiple_of(start, M) + tl.arange(0, M)
+        q, incoming = _tile(queries, sample, start, head), _tile(d_out, sample, start, head)
+        factor = tl.load(factors + rows)[None, :]
+        weights = tl.exp2(tl.dot(k, q.T) * factor - tl.load(log_sums + rows)[None, :])
+        d_v = tl.dot(weights.to(q.dtype), incoming, d_v)
+        d_scores = weights * (tl.dot(v, incoming.T) - tl.load(deltas + rows)[None, :])
+        d_k = tl.dot((d_scores * factor).to(q.dtype), q, d_k)
+    real = first + tl.arange(0, N)[:, None] < length
+    _store(d_keys, part * tl.num_programs(2) + sample, first, head, tl.where(real, d_k * _LN_2, 0.0))
+    _store(d_values, part * tl.num_programs(2) + sample, first, head, tl.where(real, d_v, 0.0))
+
+
+def _tiled(rows: int, *tensors: Tensor) -> list[TensorDescriptor]:
+    """Reads past a sample's last token give zeros, and writes there are dropped."""
+    descriptors = []
+    for tensor in tensors:
+        B, S, H, E = tensor.shape
+        strides = [max(stride, H * E) for stride in tensor.stride()[:2]]  # an axis of length 1 can have any
+        descriptors.append(TensorDescriptor(tensor, [B, S, H * E], [*strides, 1], [1, rows, E]))
+    return descriptors
+
+
+def _options(k: Tensor, tuning: tuple[int, int, int, int]) -> dict[str, int]:
+    return {"L": k.shape[1], "E": k.shape[3], **dict(zip(("M", "N", "num_warps", "num_stages"), tuning, strict=True))}
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, eps: float, out: Tensor, statistics: Tensor) -> None:
+    (M, N, *_), (_, B, H, padded) = _FORWARD, statistics.shape
+    arguments = (*_tiled(M, q), *_tiled(N, k, v), lengths, *_tiled(M, out), *statistics, padded, eps)
+    with torch.cuda.device_of(q):
+        _forward[(padded // M, H, B)](*arguments, **_options(k, _FORWARD))
+
+
+def backward(
+    d_out: Tensor, out: Tensor, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, statistics: Tensor
+) -> list[Tensor]:
+    (_, B, H, padded), L = statistics.shape, k.shape[1]
+    known = (lengths, *statistics, torch.empty_like(statistics[0]))
+    d_q = q.new_empty(q.shape)
+    with torch.cuda.device_of(q):
+        M, N, *_ = _QUERY_BACKWARD
+        arguments = (*_tiled(M, d_out, out, q), *_tiled(N, k, v), *known, *_tiled(M, d_q), padded)
+        _query_backward[(padded // M, H, B)](*arguments, **_options(k, _QUERY_BACKWARD))
+
+        # One long clip has too few keys to fill the GPU, so its queries are split and the parts added up.
+        M, N, *_ = _KEY_BACKWARD
+        programs = ceil_div(L, N)
+        parts = max(1, min(528 // (programs * H * B), padded // 1024))
+        sums = [k.new_empty((parts * B, *k.shape[1:]), dtype=k.dtype if parts == 1 else torch.float32) for _ in "kv"]
+        run = ceil_div(padded, parts * M) * M
+        arguments = (*_tiled(M, d_out, q), *_tiled(N, k, v), *known, *_tiled(N, *sums), padded, run)
+        _key_backward[(programs * parts, H, B)](*arguments, **_options(k, _KEY_BACKWARD))
+    return [d_q, *(part if parts == 1 else part.unflatten(0, (parts, B)).sum(0).to(k.dtype) for part in sums)]
