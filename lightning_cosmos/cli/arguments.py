@@ -32,14 +32,14 @@ def with_checked_configs(args: Sequence[str], folder: Path) -> list[str]:
             continue
         source = value if equals else next(pending, "")
         require(source, "--config needs a file or a name; `cosmos --help` lists the names.")
-        text = read_config(source)
-        if not any(isinstance(event, yaml.NodeEvent) for event in yaml.parse(text)):  # just comments
+        text, config = read_config(source)
+        if config is None:  # just comments
             continue
         # Escaped, since jsonargparse reads files in the locale's encoding.
         copy = folder / f"{len(result)}.yaml"
         copy.write_text(yaml.emit(yaml.parse(text), allow_unicode=False), encoding="ascii")
         result += ["--config", str(copy)]
-        values = flatten(yaml.load(text, yaml.BaseLoader))
+        values = flatten(config)
         if lost := [option for option in typed if option[2:] in values]:
             log.warning(f"--config {source} overrides {', '.join(lost)}. Put options after the configs.")
         if storage.name(source) == CONFIG_FILE and storage.list_names(storage.join(storage.parent(source), FOLDER)):

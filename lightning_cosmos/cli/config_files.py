@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
+from typing import Any
 
 import yaml
 
@@ -18,8 +19,8 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with aliases expanded
 
 
-def read_config(source: str) -> str:
-    """The text of a config that is within the limits."""
+def read_config(source: str) -> tuple[str, Any]:
+    """The text of a config that is within the limits, and its values as strings: None if it has only comments."""
     shipped = shipped_configs()
     name = source.removeprefix("configs/").removesuffix(".yaml")
     location = str(shipped[name]) if name in shipped and not os.path.isfile(source) else source
@@ -34,14 +35,13 @@ def read_config(source: str) -> str:
     try:
         text = decode_text(data)
         _check_shape(text)
-        yaml.load(text, yaml.BaseLoader)  # finds unknown aliases and second documents
+        return text, yaml.load(text, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "Indent with spaces, and put Windows paths and text that has `: ` in 'single quotes'."
         raise InputError(f"{source} is not valid YAML{line}: {error.problem}. {hint}") from error
     except (yaml.YAMLError, InputError) as error:
         raise InputError(f"{source}: {str(error).splitlines()[0]}") from error
-    return text
 
 
 def likely_data_root(args: Sequence[str]) -> str | None:
@@ -53,7 +53,7 @@ def likely_data_root(args: Sequence[str]) -> str | None:
             root = value
         elif flag in ("--config", "-c") and storage.is_local(value) and not _is_a_stream(value):
             with suppress(Exception):  # the parser will say what is wrong
-                data = yaml.load(read_config(value), yaml.BaseLoader)["data"]
+                data = read_config(value)[1]["data"]
                 root = data.get("init_args", data)["root"]
     return root if isinstance(root, str) and os.path.isdir(os.path.expanduser(root)) else None
 

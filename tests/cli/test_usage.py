@@ -2,7 +2,6 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -36,7 +35,7 @@ def test_every_shipped_config_takes_the_common_options(name, tmp_path):
     common = {"trainer.default_root_dir": tmp_path, "trainer.max_steps": 7, "trainer.log_every_n_steps": 3}
     common |= {"trainer.devices": 2, "trainer.accumulate_grad_batches": 4, "data.root": "clips", "data.batch_size": 5}
     common |= {"checkpoint.every_n": 11, "checkpoint.keep": 13, "trainer.accelerator": "cpu"}
-    if "pretrained" in yaml.safe_load(read_config(name)).get("model", {}):  # so that nothing is downloaded
+    if "pretrained" in read_config(name)[1].get("model", {}):  # so that nothing is downloaded
         common |= {"model.net": "lightning_cosmos.networks.CosmosDiT", "model.net.meta_init": True}
     trainer, _, data = build(["quickstart", name] if name in OVERLAYS else name, common)
     (saver,) = [callback for callback in trainer.callbacks if isinstance(callback, Checkpointer)]
@@ -176,8 +175,8 @@ def test_configs_past_a_limit_are_refused(tmp_path, text, expected):
 def test_any_bytes_are_read_or_refused_by_name(tmp_path_factory, data):
     (path := tmp_path_factory.mktemp("config") / "any.yaml").write_bytes(data)
     try:
-        text = read_config(str(path))
+        _, values = read_config(str(path))
     except InputError as error:
         assert "any.yaml" in str(error)
     else:
-        assert isinstance(yaml.load(text, yaml.BaseLoader), dict | None)
+        assert isinstance(values, dict | None)
