@@ -25,12 +25,13 @@ def main(argv: list[str]) -> int:
     cli = CosmosCLI(argv, "validate", _NOTES)
     trainer, model = cli.trainer, cli.model
     folders = trainer.checkpoint_folders()
-    checkpoint = cli.config.ckpt_path or (folders[0] if find.list_checkpoints(*folders) else None)
+    given = {"ckpt_path": cli.config.ckpt_path} if cli.config.ckpt_path else {}
+    has_weights = getattr(model, "pretrained", None) or getattr(model, "init_from", None)
     require(
-        checkpoint or getattr(model, "pretrained", None) or getattr(model, "init_from", None),
+        given or has_weights or find.list_checkpoints(*folders),
         f"There is no checkpoint in {folders[0]}. Train first, or give --ckpt_path or --model.pretrained.",
     )
-    trainer.validate(model, datamodule=cli.datamodule, ckpt_path=checkpoint, verbose=False)
+    trainer.validate(model, datamodule=cli.datamodule, verbose=False, **given)
     if trainer.is_global_zero:
         log.info(f"Wrote {storage.join(trainer.default_root_dir, EVAL_FILE)}")
     return 0
