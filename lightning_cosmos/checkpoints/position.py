@@ -27,8 +27,7 @@ class Position:
     def __init__(self, trainer: Trainer, follows_loader: bool, while_skipping: Callable[[], None]) -> None:
         self._trainer, self._follows_loader, self._while_skipping = trainer, follows_loader, while_skipping
         self._loaded_rng: dict[str, Any] | None = None
-        self._loaded_epoch: dict[str, Any] | None = None
-        self._resuming: dict[str, Any] | None = None  # the loaded epoch, once it is known to fit this loader
+        self._loaded_epoch: dict[str, Any] | None = None  # until it is resumed, or found not to fit this loader
         # A loader with workers shuffles as it opens, and one without at its first batch.
         self._epoch_rng: dict[str, dict[str, Any]] = {}
         self._between_epochs = False
@@ -49,8 +48,8 @@ class Position:
     # Following the run
 
     def before_epoch(self) -> None:
-        if self._resuming and not self._resuming["done"]:
-            self._resuming = None
+        if self._loaded_epoch and not self._loaded_epoch["done"]:
+            self._loaded_epoch = None
             self._restore_generators()
 
     def before_loader_opens(self) -> None:
@@ -58,8 +57,8 @@ class Position:
 
     def before_first_batch(self) -> None:
         self._epoch_rng["first_batch"] = self._capture()
-        if (epoch := self._resuming) is not None:
-            self._resuming = None
+        if (epoch := self._loaded_epoch) is not None:
+            self._loaded_epoch = None
             self._replay(epoch)
 
     def on_batch_start(self) -> None:
@@ -115,11 +114,9 @@ class Position:
     def take_over_resume(self) -> bool:
         """Called as training starts. False if the loader's position is left to Lightning."""
         trainer, epoch = self._trainer, self._loaded_epoch
-        if epoch is None or not self.is_ours_to_keep:
+        if not epoch or not self.is_ours_to_keep or (epoch["done"] and epoch["length"] != trainer.num_training_batches):
+            self._loaded_epoch = None
             return False
-        if epoch["done"] and epoch["length"] != trainer.num_training_batches:
-            return False
-        self._resuming = epoch
         trainer.callback_metrics.update({key: torch.tensor(value) for key, value in epoch["metrics"].items()})
         if not epoch["done"]:
             internals.begin_next_epoch(trainer)
