@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from lightning_cosmos import storage
-from lightning_cosmos.checkpoints.format import DamagedCheckpoint, verify_file
+from lightning_cosmos.checkpoints.format import DamagedCheckpoint, verify_download, verify_file
 from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.checkpoints.shards import CHECKSUMS_FILE, META_FILE, shard_file
 from lightning_cosmos.console import log
@@ -61,14 +61,18 @@ def list_checkpoints(*folders: str) -> list[Listed]:
     return sorted((entry for entry in found if entry.complete), key=lambda entry: -entry.iteration)
 
 
-def verify(path: str, ranks: Ranks) -> None:
-    """Raise DamagedCheckpoint, on every rank, unless all of it is whole. The ranks share the reading."""
+def verify(path: str, ranks: Ranks, *, download: bool = False) -> None:
+    """Raise DamagedCheckpoint, on every rank, unless all of it is whole. The ranks share the reading.
+
+    `download` is for a caller that loads it next. Shards are always streamed: they are loaded later, and only in part.
+    """
+    verify_main_file = verify_download if download and not storage.is_local(path) else verify_file
 
     def expected_checksums() -> list[int]:
         if not is_sharded(path):
-            verify_file(path)
+            verify_main_file(path)
             return []
-        verify_file(storage.join(path, META_FILE))
+        verify_main_file(storage.join(path, META_FILE))
         try:
             return json.loads(storage.read_bytes(storage.join(path, CHECKSUMS_FILE)))
         except (FileNotFoundError, ValueError) as error:
@@ -84,11 +88,11 @@ def verify(path: str, ranks: Ranks) -> None:
     ranks.each(verify_shards)
 
 
-def newest_good(folders: Sequence[str], ranks: Ranks) -> str | None:
+def newest_good(folders: Sequence[str], ranks: Ranks, *, download: bool = False) -> str | None:
     damaged: list[str] = []
     for entry in ranks.first(lambda: list_checkpoints(*folders)):
         try:
-            verify(entry.path, ranks)
+            verify(entry.path, ranks, download=download)
         except DamagedCheckpoint as error:
             damaged.append(entry.path)
             if ranks.rank == 0:

@@ -96,9 +96,9 @@ def write_file(content: Any, location: str, progress: Progress = _no_progress) -
     return writer.crc
 
 
-def verify_file(location: str, progress: Progress = _no_progress) -> int | None:
+def verify_file(location: str, progress: Progress = _no_progress, *, copy: str | None = None) -> int | None:
     """Raise DamagedCheckpoint unless the file is whole. Returns its checksum, or None if others wrote it."""
-    with storage.open_read(location) as file:
+    with storage.open_read(copy or location) as file:
         body = max(0, file.seek(0, os.SEEK_END) - _SEAL_BYTES)
         file.seek(body)
         seal = _SEAL.fullmatch(file.read())
@@ -113,6 +113,18 @@ def verify_file(location: str, progress: Progress = _no_progress) -> int | None:
     if crc != int(seal[1], 16):
         raise DamagedCheckpoint(f"{location} does not match its checksum")
     return crc
+
+
+def verify_download(url: str) -> None:
+    """Verify this machine's copy, which `read_file` then finds if the caller is `keeping_copies`."""
+    from lightning_cosmos.checkpoints.downloads import local_copy  # Windows has no fcntl
+
+    with local_copy(url) as copy:
+        try:
+            verify_file(url, copy=copy)
+        except DamagedCheckpoint:
+            storage.remove(copy)  # the disk may have room for only one
+            raise
 
 
 def _verify_zip(file: IO[bytes], location: str) -> None:

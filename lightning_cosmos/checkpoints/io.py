@@ -38,14 +38,22 @@ class VerifiedCheckpointIO(CheckpointIO):
     def open(self, path: storage.Location, ranks: Ranks, weights_only: bool = True) -> dict[str, Any]:
         """Verify a checkpoint and map it from disk. Sharded tensors come as `ShardedTensor`."""
         path = storage.normalize(path)
+        if storage.is_local(path):
+            return self._open(path, ranks, weights_only)
+        from lightning_cosmos.checkpoints.downloads import keeping_copies  # Windows has no fcntl
+
+        with keeping_copies():  # on every rank, or the first to map the verified copy would delete it
+            return self._open(path, ranks, weights_only)
+
+    def _open(self, path: str, ranks: Ranks, weights_only: bool) -> dict[str, Any]:
         folders = [path, storage.join(path, find.FOLDER)]
         fallbacks = [self.fallbacks.get(folder) or find.fallback_for(folder) for folder in folders]
-        found = find.newest_good([*folders, *fallbacks], ranks)
+        found = find.newest_good([*folders, *fallbacks], ranks, download=True)
         if found is None:
             fs, inside = storage.filesystem(path)
             if not ranks.first(lambda: find.is_sharded(path) or (storage.exists(path) and fs.isfile(inside))):
                 raise InputError(f"There is no checkpoint at {path}. Give a checkpoint, or a run folder that has one.")
-            find.verify(path, ranks)
+            find.verify(path, ranks, download=True)
         self.loaded = found = found or path
         if not all(ranks.each(lambda: storage.exists(found))):
             raise RunError(f"Not every rank can see {found}. Copy it to a folder that all machines share.")
