@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_cosmos.kernels.dispatch import ceil_div, fuses, is_hopper, operator
 from lightning_cosmos.kernels.head_norm import EPS, normalise_heads
 
-_TILE = 128
+TILE = 64  # of queries and of keys: the fastest of a sweep on an H100
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def text_lengths(text_BLE: Tensor) -> Tensor:
 
 def _forward_outputs(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor) -> list[Tensor]:
     B, S, H, _ = q.shape
-    return [q.new_empty(q.shape), q.new_empty((2, B, H, ceil_div(S, _TILE) * _TILE), dtype=torch.float32)]
+    return [q.new_empty(q.shape), q.new_empty((2, B, H, ceil_div(S, TILE) * TILE), dtype=torch.float32)]
 
 
 @operator("cross_attention", _forward_outputs)

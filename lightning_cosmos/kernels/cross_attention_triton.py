@@ -9,12 +9,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from lightning_cosmos.kernels.cross_attention import TILE
 from lightning_cosmos.kernels.dispatch import ceil_div
-
-# Queries and keys of a tile, warps and pipeline stages: the fastest of a sweep on an H100.
-_FORWARD = (64, 64, 4, 3)
-_QUERY_BACKWARD = (64, 64, 4, 2)
-_KEY_BACKWARD = (64, 128, 8, 3)
 
 _LN_2 = tl.constexpr(0.6931471805599453)
 
@@ -67,7 +63,7 @@ def _forward(
 
 @triton.jit
 def _query_backward(
-    d_out, out, queries, keys, values, lengths, factors, log_sums, deltas, d_queries, padded,
+    d_out, queries, keys, values, lengths, factors, log_sums, deltas, out, d_queries, padded,
     L: tl.constexpr, E: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
     first, head, sample = tl.program_id(0) * M, tl.program_id(1), tl.program_id(2)
@@ -115,44 +111,32 @@ def _key_backward(
     _store(d_values, part * tl.num_programs(2) + sample, first, head, tl.where(real, d_v, 0.0))
 
 
-def _tiled(rows: int, *tensors: Tensor) -> list[TensorDescriptor]:
+def _tiled(tensor: Tensor) -> TensorDescriptor:
     """Reads past a sample's last token give zeros, and writes there are dropped."""
-    descriptors = []
-    for tensor in tensors:
-        B, S, H, E = tensor.shape
-        strides = [max(stride, H * E) for stride in tensor.stride()[:2]]  # an axis of length 1 can have any
-        descriptors.append(TensorDescriptor(tensor, [B, S, H * E], [*strides, 1], [1, rows, E]))
-    return descriptors
-
-
-def _options(k: Tensor, tuning: tuple[int, int, int, int]) -> dict[str, int]:
-    return {"L": k.shape[1], "E": k.shape[3], **dict(zip(("M", "N", "num_warps", "num_stages"), tuning, strict=True))}
+    B, S, H, E = tensor.shape
+    strides = [max(stride, H * E) for stride in tensor.stride()[:2]]  # an axis of length 1 can have any
+    return TensorDescriptor(tensor, [B, S, H * E], [*strides, 1], [1, TILE, E])
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, eps: float, out: Tensor, statistics: Tensor) -> None:
-    (M, N, *_), (_, B, H, padded) = _FORWARD, statistics.shape
-    arguments = (*_tiled(M, q), *_tiled(N, k, v), lengths, *_tiled(M, out), *statistics, padded, eps)
+    (B, L, H, E), padded = k.shape, statistics.shape[3]
+    arguments = (*map(_tiled, (q, k, v)), lengths, _tiled(out), *statistics.unbind(), padded, eps)
     with torch.cuda.device_of(q):
-        _forward[(padded // M, H, B)](*arguments, **_options(k, _FORWARD))
+        _forward[(padded // TILE, H, B)](*arguments, L, E, TILE, TILE, num_stages=3)
 
 
 def backward(
     d_out: Tensor, out: Tensor, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, statistics: Tensor
 ) -> list[Tensor]:
-    (_, B, H, padded), L = statistics.shape, k.shape[1]
-    known = (lengths, *statistics, torch.empty_like(statistics[0]))
+    (B, L, H, E), padded = k.shape, statistics.shape[3]
+    known = (*map(_tiled, (d_out, q, k, v)), lengths, *statistics.unbind(), statistics.new_empty((B, H, padded)))
     d_q = q.new_empty(q.shape)
+    # One long clip has too few keys to fill the GPU, so its queries are split and the parts added up.
+    key_tiles = ceil_div(L, TILE)
+    parts = max(1, min(1056 // (key_tiles * H * B), padded // 1024))
+    sums = [k.new_empty((parts * B, L, H, E), dtype=k.dtype if parts == 1 else torch.float32) for _ in "kv"]
+    run, sizes = ceil_div(padded, parts * TILE) * TILE, (L, E, TILE, TILE)
     with torch.cuda.device_of(q):
-        M, N, *_ = _QUERY_BACKWARD
-        arguments = (*_tiled(M, d_out, out, q), *_tiled(N, k, v), *known, *_tiled(M, d_q), padded)
-        _query_backward[(padded // M, H, B)](*arguments, **_options(k, _QUERY_BACKWARD))
-
-        # One long clip has too few keys to fill the GPU, so its queries are split and the parts added up.
-        M, N, *_ = _KEY_BACKWARD
-        programs = ceil_div(L, N)
-        parts = max(1, min(528 // (programs * H * B), padded // 1024))
-        sums = [k.new_empty((parts * B, *k.shape[1:]), dtype=k.dtype if parts == 1 else torch.float32) for _ in "kv"]
-        run = ceil_div(padded, parts * M) * M
-        arguments = (*_tiled(M, d_out, q), *_tiled(N, k, v), *known, *_tiled(N, *sums), padded, run)
-        _key_backward[(programs * parts, H, B)](*arguments, **_options(k, _KEY_BACKWARD))
+        _query_backward[(padded // TILE, H, B)](*known, _tiled(out), _tiled(d_q), padded, *sizes, num_stages=2)
+        _key_backward[(key_tiles * parts, H, B)](*known, *map(_tiled, sums), padded, run, *sizes, num_stages=2)
     return [d_q, *(part if parts == 1 else part.unflatten(0, (parts, B)).sum(0).to(k.dtype) for part in sums)]

@@ -1,6 +1,7 @@
 """Casting a matrix to FP8 with one scale, as torchao's tensorwise recipe does, and multiplying two such matrices.
 
-The GPU multiplies FP8 only along rows, so a matrix that is used both ways is also stored transposed.
+The GPU multiplies FP8 only along rows, so a matrix that is used both ways is also stored transposed. Around a GELU the
+scale comes from a bound, so that neither its output nor its gradient ever exists in a wider type.
 """
 
 from typing import NamedTuple
@@ -12,7 +13,8 @@ from torch import Tensor
 from lightning_cosmos.kernels import has_triton
 from lightning_cosmos.kernels.dispatch import ceil_div
 
-GELU_SLOPE_BOUND = 1.13
+VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
+_STEEPEST_GELU = 1.13
 _PADDING = 128  # products need multiples of 16, and whole cache lines are faster
 
 
@@ -28,39 +30,51 @@ def padded(rows: int) -> int:
     return ceil_div(rows, _PADDING) * _PADDING
 
 
-def empty_float8(x: Tensor, dtype: torch.dtype, columns: int) -> Float8:
+def empty(x: Tensor, dtype: torch.dtype, columns: int) -> Float8:
     by_columns = x.new_empty((x.shape[1], columns), dtype=dtype)
     return Float8(x.new_empty(x.shape, dtype=dtype), by_columns, x.new_empty((), dtype=torch.float32))
 
 
-def cast_torch(
-    x: Tensor, dtype: torch.dtype, columns: int, gelu: bool = False, slope_at: Tensor | None = None
-) -> Float8:
+def _scaled_by_torchao(value: Tensor, peak: Tensor, dtype: torch.dtype, columns: int) -> Float8:
     from torchao.float8.float8_utils import amax_to_scale, to_fp8_saturated
 
-    value, peak = x.float(), x.abs().max().float()
-    if gelu:
-        value = F.gelu(value)
-    if slope_at is not None:
-        value, peak = torch.ops.aten.gelu_backward(value, slope_at.float()), peak * GELU_SLOPE_BOUND
     scale = amax_to_scale(peak, dtype)
     by_rows = to_fp8_saturated(value * scale, dtype).contiguous()
-    by_columns = F.pad(by_rows.view(torch.uint8).T, (0, columns - len(x))).contiguous().view(dtype)
+    by_columns = F.pad(by_rows.view(torch.uint8).T, (0, columns - len(value))).contiguous().view(dtype)
     return Float8(by_rows, by_columns, 1 / scale)
 
 
-def cast(x: Tensor, dtype: torch.dtype, columns: int, gelu: bool = False, slope_at: Tensor | None = None) -> Float8:
-    """x, or GELU(x), or x times GELU's slope at `slope_at`. The transpose is `columns` wide: 0 leaves it out.
+def cast_torch(x: Tensor, dtype: torch.dtype, columns: int, gelu: bool = False) -> Float8:
+    x = x.float()
+    return _scaled_by_torchao(F.gelu(x) if gelu else x, x.abs().max(), dtype, columns)
 
-    The scale comes from x alone, which bounds the other two, so that these never exist in a wider type.
-    """
+
+def cast(x: Tensor, dtype: torch.dtype, columns: int, gelu: bool = False) -> Float8:
+    """x, or GELU(x). The transpose is `columns` wide: 0 leaves it out."""
     if not has_triton(x.device):
-        return cast_torch(x, dtype, columns, gelu, slope_at)
+        return cast_torch(x, dtype, columns, gelu)
     from lightning_cosmos.kernels import float8_triton
 
-    result = empty_float8(x, dtype, columns)
-    float8_triton.cast(x, gelu, slope_at, 1.0 if slope_at is None else GELU_SLOPE_BOUND, *result)
+    result = empty(x, dtype, columns)
+    float8_triton.cast(x, *result, gelu=gelu)
     return result
+
+
+def cast_gelu_backward_torch(d_out: Tensor, x: Tensor, gelu_unit: Tensor, columns: int) -> tuple[Float8, Tensor]:
+    d_x = torch.ops.aten.gelu_backward(d_out.float(), x.float())
+    gradient = _scaled_by_torchao(d_x, d_out.abs().max().float() * _STEEPEST_GELU, GRADIENTS, columns)
+    return gradient, cast_torch(x, VALUES, columns, gelu=True).by_columns
+
+
+def cast_gelu_backward(d_out: Tensor, x: Tensor, gelu_unit: Tensor, columns: int) -> tuple[Float8, Tensor]:
+    """The gradient of x, and GELU(x) transposed in its forward pass's unit: free to make here, so none is kept."""
+    if not has_triton(x.device):
+        return cast_gelu_backward_torch(d_out, x, gelu_unit, columns)
+    from lightning_cosmos.kernels import float8_triton
+
+    gradient, again = empty(d_out, GRADIENTS, columns), x.new_empty((x.shape[1], columns), dtype=VALUES)
+    float8_triton.cast(d_out, *gradient, headroom=_STEEPEST_GELU, through_gelu=(x.contiguous(), again, gelu_unit))
+    return gradient, again
 
 
 def multiply(a: Tensor, a_unit: Tensor, b: Tensor, b_unit: Tensor, dtype: torch.dtype, fast: bool) -> Tensor:
@@ -68,5 +82,5 @@ def multiply(a: Tensor, a_unit: Tensor, b: Tensor, b_unit: Tensor, dtype: torch.
     if not a.is_cuda:
         with torch.autocast(a.device.type, enabled=False):
             return (a.float() @ b.float().T * (a_unit * b_unit)).to(dtype)
-    recipe = F.ScalingType.TensorWise  # type: ignore[attr-defined]
+    recipe = F.ScalingType.TensorWise
     return F.scaled_mm(a, b.T, a_unit, recipe, b_unit, recipe, output_dtype=dtype, use_fast_accum=fast)

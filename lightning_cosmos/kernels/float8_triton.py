@@ -8,8 +8,7 @@ from torch import Tensor
 from lightning_cosmos.kernels.dispatch import ceil_div
 
 _PEAKS = 512
-_PEAK_TUNING = (4096, 8)  # elements and warps
-_CAST_TUNING = (64, 64, 4)  # rows, columns and warps
+_TILE = 64
 
 
 @triton.jit
@@ -39,60 +38,65 @@ def _places(row, column, rows, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _packed(values, DTYPE: tl.constexpr):
-    """Four tiles cast to FP8, as the bytes of one tile of words. With shifts, Triton 3.6 got wrong bytes on an H100."""
-    cast: tl.constexpr = " cvt.rn.satfinite.e4m3x2.f32 " if tl.float8e4nv == DTYPE else " cvt.rn.satfinite.e5m2x2.f32 "
-    code: tl.constexpr = "{.reg .b16 a, b;" + cast + "a, $2, $1;" + cast + "b, $4, $3; mov.b32 $0, {a, b};}"
-    return tl.inline_asm_elementwise(code, "=r,r,r,r,r", values, tl.uint32, is_pure=True, pack=1)
+def _store_transposed(out, quarters, quad, column, padded, WIDTH: tl.constexpr):
+    """Four neighbouring rows make a word of the transpose, as moving single bytes is slow.
+
+    In PTX, because with shifts and ors Triton 3.6 gave wrong bytes on an H100.
+    """
+    cast: tl.constexpr = "cvt.rn.satfinite." + ("e4m3" if out.dtype.element_ty == tl.float8e4nv else "e5m2") + "x2.f32"
+    code: tl.constexpr = "{.reg .b16 a, b; " + cast + " a, $2, $1; " + cast + " b, $4, $3; mov.b32 $0, {a, b};}"
+    words = tl.inline_asm_elementwise(code, "=r,r,r,r,r", quarters, tl.uint32, is_pure=True, pack=1)
+    at = column[:, None].to(tl.int64) * (padded // 4) + quad[None, :]
+    inside = (column[:, None] < WIDTH) & (quad[None, :] < padded // 4)
+    tl.store(out.to(tl.pointer_type(tl.uint32)) + at, words.T, inside)
 
 
 @triton.jit
 def _cast(
-    x, slope_at, peaks, by_rows, by_columns, unit, rows, padded, largest, headroom,
-    WIDTH: tl.constexpr, GELU: tl.constexpr, PEAKS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x, peaks, by_rows, by_columns, unit, gelu_input, gelu_columns, gelu_unit, rows, padded, largest, headroom,
+    WIDTH: tl.constexpr, GELU: tl.constexpr, TRANSPOSE: tl.constexpr, PEAKS: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    quad = (tl.program_id(0) // across * (ROWS // 4) + tl.arange(0, ROWS // 4)).to(tl.int64)
-    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+    across: tl.constexpr = (WIDTH + TILE - 1) // TILE
+    quad = (tl.program_id(0) // across * (TILE // 4) + tl.arange(0, TILE // 4)).to(tl.int64)
+    column = tl.program_id(0) % across * TILE + tl.arange(0, TILE)
     peak = tl.maximum(tl.max(tl.load(peaks + tl.arange(0, PEAKS))) * headroom, 1e-12)
-    scaled = ()
-    for offset in tl.static_range(4):  # four neighbouring rows make a word of the transpose; single bytes are slow
+    scaled, gelus = (), ()
+    for offset in tl.static_range(4):
         at, inside = _places(4 * quad + offset, column, rows, WIDTH)
         value = tl.load(x + at, inside, 0.0).to(tl.float32)
         if GELU:
             value *= _normal(value)[0]
-        if slope_at is not None:
-            point = tl.load(slope_at + at, inside, 0.0).to(tl.float32)
+        if gelu_input is not None:
+            point = tl.load(gelu_input + at, inside, 0.0).to(tl.float32)
             below, density = _normal(point)
             value *= below + point * density
+            gelus += (point * below * (1 / tl.load(gelu_unit)),)
         scaled += (value * (largest / peak),)
     for offset in tl.static_range(4):  # after all the loads, which could not pass a store
         at, inside = _places(4 * quad + offset, column, rows, WIDTH)
         tl.store(by_rows + at, scaled[offset].to(by_rows.dtype.element_ty), inside)  # saturates, and keeps a NaN
-    if by_columns is not None:
-        at = column[:, None].to(tl.int64) * (padded // 4) + quad[None, :]
-        inside = (column[:, None] < WIDTH) & (quad[None, :] < padded // 4)
-        tl.store(by_columns.to(tl.pointer_type(tl.uint32)) + at, _packed(scaled, by_rows.dtype.element_ty).T, inside)
+    if TRANSPOSE:
+        _store_transposed(by_columns, scaled, quad, column, padded, WIDTH)
+        if gelu_input is not None:
+            _store_transposed(gelu_columns, gelus, quad, column, padded, WIDTH)
     if tl.program_id(0) == 0:
         tl.store(unit, peak / largest)
 
 
 def cast(
     x: Tensor,
-    gelu: bool,
-    slope_at: Tensor | None,
-    headroom: float,
     by_rows: Tensor,
     by_columns: Tensor,
     unit: Tensor,
+    gelu: bool = False,
+    headroom: float = 1.0,
+    through_gelu: tuple[Tensor | None, ...] = (None, None, None),
 ) -> None:
-    x, slope_at = x.contiguous(), None if slope_at is None else slope_at.contiguous()
-    (rows, width), (tile_rows, tile_columns, warps) = x.shape, _CAST_TUNING
-    padded = by_columns.shape[1]
+    x, (rows, width), padded = x.contiguous(), x.shape, by_columns.shape[1]
     peaks = x.new_empty(_PEAKS, dtype=torch.float32)
     with torch.cuda.device_of(x):
-        _peaks[(_PEAKS,)](x, peaks, x.numel(), _PEAK_TUNING[0], num_warps=_PEAK_TUNING[1])
-        _cast[(ceil_div(max(rows, padded), tile_rows) * ceil_div(width, tile_columns),)](
-            x, slope_at, peaks, by_rows, by_columns if padded else None, unit, rows, padded,
-            torch.finfo(by_rows.dtype).max, headroom, width, gelu, _PEAKS, tile_rows, tile_columns, num_warps=warps,
+        _peaks[(_PEAKS,)](x, peaks, rows * width, 4096, num_warps=8)
+        _cast[(ceil_div(max(rows, padded), _TILE) * ceil_div(width, _TILE),)](
+            x, peaks, by_rows, by_columns, unit, *through_gelu, rows, padded, torch.finfo(by_rows.dtype).max, headroom,
+            width, gelu, padded > 0, _PEAKS, _TILE,
         )  # fmt: skip

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Adam, AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -186,6 +187,12 @@ class CosmosModule(LightningModule):
             return optimizer
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
+        """Gradients that are views of DDP's buckets stay there. Dropping them would make a second copy of them all."""
+        wrapper = self.trainer.model
+        ddp = wrapper if isinstance(wrapper, DistributedDataParallel) else None
+        optimizer.zero_grad(set_to_none=ddp is None or not ddp.gradient_as_bucket_view or ddp.find_unused_parameters)
+
     def _apply_present_settings(self, checkpoint: dict[str, Any]) -> None:
         """Lightning would restore the stored rates and schedule, and so ignore changed ones. Replay ours instead."""
         optimizer, scheduler = self._optimization(self._trainable())
@@ -213,7 +220,7 @@ class CosmosModule(LightningModule):
             "scheduler": self.make_scheduler,
             "compile": self.compile_blocks,
             "activation_checkpointing": self.activation_checkpointing,
-            "fp8": False,  # whoever loads it may not have torchao
+            "fp8": False,  # whoever loads it may have no GPU for it
             "memory_format": self.memory_format,
             "init_from": None,
             "init_from_ema": False,

@@ -2,6 +2,9 @@
 
 As in torchao's default recipe, each tensor is scaled by its own present peak: inputs and weights to E4M3, gradients to
 E5M2. Nothing is remembered between steps, so there is nothing to checkpoint.
+
+The functions take (tokens, width), and each weight as four arguments: the weight itself, which only receives the
+gradient, and the fields of its `Float8`. In the operators, a gradient that is not needed is an empty tensor.
 """
 
 from typing import Any
@@ -11,81 +14,104 @@ from torch import Tensor
 
 from lightning_cosmos.kernels import float8
 from lightning_cosmos.kernels.dispatch import operator
-from lightning_cosmos.kernels.float8 import Float8
+from lightning_cosmos.kernels.float8 import GRADIENTS, VALUES, Float8
 
 ALIGNMENT = 16  # of both dimensions of a weight
-_VALUES, _GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 
 
-def _weight_outputs(weight: Tensor) -> list[Tensor]:
-    return list(float8.empty_float8(weight, _VALUES, weight.shape[0]))
-
-
-@operator("float8_weight", _weight_outputs)
+@operator("float8_weight", lambda weight: list(float8.empty(weight, VALUES, weight.shape[0])))
 def _cast_weight(weight: Tensor) -> list[Tensor]:
-    return list(float8.cast(weight, _VALUES, weight.shape[0]))
-
-
-def _forward_outputs(x: Tensor, weight: Tensor, weight_unit: Tensor, gelu: bool, columns: int) -> list[Tensor]:
-    return [x.new_empty((x.shape[0], weight.shape[0])), *float8.empty_float8(x, _VALUES, columns)[1:]]
-
-
-@operator("float8_linear", _forward_outputs)
-def _forward(x: Tensor, weight: Tensor, weight_unit: Tensor, gelu: bool, columns: int) -> list[Tensor]:
-    by_rows, by_columns, unit = float8.cast(x, _VALUES, columns, gelu)
-    return [float8.multiply(by_rows, unit, weight, weight_unit, x.dtype, fast=True), by_columns, unit]
-
-
-def _backward_outputs(
-    d_out: Tensor, slope_at: Tensor | None, saved: list[Tensor], for_input: bool, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    (rows, outputs), (inputs, columns) = d_out.shape, saved[0].shape
-    d_x = d_out.new_empty((rows, inputs) if for_input else 0)
-    return d_x, d_out.new_empty((outputs, inputs) if columns else 0, dtype=dtype)
-
-
-@operator("float8_linear_backward", _backward_outputs)
-def _backward(
-    d_out: Tensor, slope_at: Tensor | None, saved: list[Tensor], for_input: bool, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """The gradients of the input and, in `dtype`, of the weight. One that is not needed is empty."""
-    x, x_unit, weight, weight_unit = saved
-    rows, columns, unit = float8.cast(d_out, _GRADIENTS, x.shape[1], slope_at=slope_at)
-    d_x = float8.multiply(rows, unit, weight, weight_unit, d_out.dtype, fast=True) if for_input else d_out.new_empty(0)
-    if not x.shape[1]:
-        return d_x, d_out.new_empty(0, dtype=dtype)
-    return d_x, float8.multiply(columns, unit, x, x_unit, dtype, fast=False)  # a sum over all tokens is too long for it
+    return list(float8.cast(weight, VALUES, weight.shape[0]))
 
 
 def cast_weight(weight: Tensor) -> Float8:
     return Float8(*_cast_weight(weight.detach()))
 
 
-class Float8Layers(torch.autograd.Function):
-    """One linear layer on (tokens, width), or two with a GELU between them.
+def _forward_outputs(x: Tensor, weight: Tensor, weight_unit: Tensor, gelu: bool, columns: int) -> list[Tensor]:
+    return [x.new_empty((x.shape[0], weight.shape[0])), *float8.empty(x, VALUES, columns)[1:]]
 
-    Each layer is four arguments: the weight, which only receives the gradient, and the fields of its `Float8`.
-    """
 
+@operator("float8_linear", _forward_outputs)
+def _forward(x: Tensor, weight: Tensor, weight_unit: Tensor, gelu: bool, columns: int) -> list[Tensor]:
+    by_rows, by_columns, unit = float8.cast(x, VALUES, columns, gelu)
+    return [float8.multiply(by_rows, unit, weight, weight_unit, x.dtype, fast=True), by_columns, unit]
+
+
+def _input_gradient(d_out: Float8, weight: list[Tensor], dtype: torch.dtype, needed: bool = True) -> Tensor:
+    if not needed:
+        return d_out.unit.new_empty(0, dtype=dtype)
+    return float8.multiply(d_out.by_rows, d_out.unit, weight[0], weight[1], dtype, fast=True)
+
+
+def _weight_gradient(d_out: Float8, x: list[Tensor], dtype: torch.dtype) -> Tensor:
+    if not x[0].shape[1]:
+        return d_out.unit.new_empty(0, dtype=dtype)
+    return float8.multiply(d_out.by_columns, d_out.unit, x[0], x[1], dtype, fast=False)  # a long sum, over all tokens
+
+
+def _gradient_outputs(
+    d_out: Tensor, x: Tensor, weights: list[Tensor], needed: bool, dtype: torch.dtype
+) -> list[Tensor]:
+    d_x = d_out.new_empty((d_out.shape[0], x.shape[0]) if needed else 0)
+    return [d_x, *(d_out.new_empty(weight.T.shape if x.shape[1] else 0, dtype=dtype) for weight in weights)]
+
+
+@operator("float8_linear_backward", lambda d_out, x, weight, *rest: _gradient_outputs(d_out, x[0], weight[:1], *rest))
+def _backward(d_out: Tensor, x: list[Tensor], weight: list[Tensor], needed: bool, dtype: torch.dtype) -> list[Tensor]:
+    """`x` and `weight` are each a transpose and its unit."""
+    cast = float8.cast(d_out, GRADIENTS, x[0].shape[1])
+    return [_input_gradient(cast, weight, d_out.dtype, needed), _weight_gradient(cast, x, dtype)]
+
+
+@operator(
+    "float8_feed_forward_backward", lambda d_out, x, _, both, *rest: _gradient_outputs(d_out, x[0], both[::2], *rest)
+)
+def _feed_forward_backward(
+    d_out: Tensor, x: list[Tensor], hidden: list[Tensor], weights: list[Tensor], needed: bool, dtype: torch.dtype
+) -> list[Tensor]:
+    """`hidden` is the GELU's input, and the unit of its output."""
+    columns = x[0].shape[1]
+    cast = float8.cast(d_out, GRADIENTS, columns)
+    d_gelu = _input_gradient(cast, weights[2:], d_out.dtype)
+    d_hidden, gelu = float8.cast_gelu_backward(d_gelu, hidden[0], hidden[1], columns)
+    d_x = _input_gradient(d_hidden, weights[:2], d_out.dtype, needed)
+    return [d_x, _weight_gradient(d_hidden, x, dtype), _weight_gradient(cast, [gelu, hidden[1]], dtype)]
+
+
+def _only_needed(ctx: Any, d_x: Tensor, *d_weights: Tensor) -> tuple[Tensor | None, ...]:
+    gradients = [d_x, *(each for d_weight in d_weights for each in (d_weight, None, None, None))]
+    return tuple(each if needed else None for each, needed in zip(gradients, ctx.needs_input_grad, strict=True))
+
+
+class Float8Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *layers: Tensor) -> Tensor:
-        saved, ctx.dtypes = [], [weight.dtype for weight in layers[::4]]
-        for start in range(0, len(layers), 4):
-            weight, by_rows, by_columns, unit = layers[start : start + 4]
-            if start:
-                saved.append(x)
-            columns = float8.padded(x.shape[0]) if weight.requires_grad else 0
-            x, *kept = _forward(x, by_rows, unit, start > 0, columns)
-            saved += [*kept, by_columns, unit]
-        ctx.save_for_backward(*saved)
-        return x
+    def forward(ctx: Any, x: Tensor, weight: Tensor, by_rows: Tensor, by_columns: Tensor, unit: Tensor) -> Tensor:
+        out, *kept = _forward(x, by_rows, unit, False, float8.padded(x.shape[0]) if weight.requires_grad else 0)
+        ctx.save_for_backward(*kept, by_columns, unit)
+        ctx.dtype = weight.dtype
+        return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        saved, needed = list(ctx.saved_tensors), ctx.needs_input_grad
-        hidden, rest = None, ()
-        if len(ctx.dtypes) == 2:
-            d_out, d_weight = _backward(d_out, None, saved[5:], True, ctx.dtypes[1])
-            hidden, rest = saved[4], (d_weight if needed[5] else None, None, None, None)
-        d_x, d_weight = _backward(d_out, hidden, saved[:4], needed[0], ctx.dtypes[0])
-        return d_x if needed[0] else None, d_weight if needed[1] else None, None, None, None, *rest
+        saved = list(ctx.saved_tensors)
+        return _only_needed(ctx, *_backward(d_out, saved[:2], saved[2:], ctx.needs_input_grad[0], ctx.dtype))
+
+
+class Float8FeedForward(torch.autograd.Function):
+    """Two layers with a GELU between them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *layers: Tensor) -> Tensor:
+        up, up_rows, up_columns, up_unit, down, down_rows, down_columns, down_unit = layers
+        columns = float8.padded(x.shape[0]) if up.requires_grad or down.requires_grad else 0
+        hidden, *kept = _forward(x, up_rows, up_unit, False, columns)
+        out, _, gelu_unit = _forward(hidden, down_rows, down_unit, True, 0)
+        ctx.save_for_backward(*kept, hidden, gelu_unit, up_columns, up_unit, down_columns, down_unit)
+        ctx.dtype = up.dtype
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        saved, needed = list(ctx.saved_tensors), ctx.needs_input_grad[0]
+        return _only_needed(ctx, *_feed_forward_backward(d_out, saved[:2], saved[2:4], saved[4:], needed, ctx.dtype))

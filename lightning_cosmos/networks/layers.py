@@ -54,7 +54,7 @@ class Attention(nn.Module):
         return project(x_BSD, matrix, *layers).unflatten(-1, (len(layers), self.heads, -1))
 
     def _join(self, attended_BSHE: Tensor, matrix: Matrix, shape: torch.Size) -> Tensor:
-        return project(attended_BSHE.reshape(shape), matrix, *self.to_out)  # type: ignore[arg-type]
+        return project(attended_BSHE.reshape(shape), matrix, *self.to_out)
 
 
 class SelfAttention(Attention):
@@ -83,7 +83,7 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor, up: Matrix, down: Matrix) -> Tensor:
         first, second = self.layers()
-        if up.float8 is not None and first.lora_A is None and second.lora_A is None:
+        if up.float8 is not None and down.float8 is not None and first.lora_A is None and second.lora_A is None:
             return in_float8(x, up, down)
         return project(gelu(project(x, up, first)), down, second)
 
@@ -165,7 +165,9 @@ def use_fp8(model: nn.Module, device: torch.device) -> None:
     )
     if not has_triton(device):
         optional_import("torchao.float8", "fp8")
-    layers = [layer for layer in model.modules() if isinstance(layer, Projection)]
+    stacks = [stack for block in model.modules() if isinstance(block, Block) for stack in block.stacks().items()]
+    # The other products are too small to repay their casts.
+    layers = [layer for name, layers in stacks if name not in Block.PER_FRAME + Block.ON_TEXT for layer in layers]
     aligned = [layer for layer in layers if layer.in_features % ALIGNMENT == layer.out_features % ALIGNMENT == 0]
     require(aligned, "FP8 needs a CosmosDiT whose widths are multiples of 16. Leave out --config fp8.")
     for layer in aligned:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_cosmos.kernels.float8 import Float8
-from lightning_cosmos.networks.fp8 import Float8Layers, cast_weight
+from lightning_cosmos.networks.fp8 import Float8FeedForward, Float8Linear, cast_weight
 
 
 class Matrix(NamedTuple):
@@ -46,7 +46,8 @@ def matrix_of(layers: Sequence[nn.Linear]) -> Matrix:
 def in_float8(x: Tensor, *matrices: Matrix) -> Tensor:
     """x through one matrix, or through two with a GELU between them."""
     layers = [tensor for matrix in matrices for tensor in (matrix.weight, *(matrix.float8 or ()))]
-    return Float8Layers.apply(x.flatten(0, -2), *layers).unflatten(0, x.shape[:-1])
+    function = Float8Linear if len(matrices) == 1 else Float8FeedForward
+    return function.apply(x.flatten(0, -2), *layers).unflatten(0, x.shape[:-1])
 
 
 class _DeferredProduct(torch.autograd.Function):

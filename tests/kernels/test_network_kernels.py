@@ -91,21 +91,35 @@ def test_cross_attention(queries, keys, lengths, dtype):
     assert_matches(padded(attend_to_text), padded(attend_to_text_torch), inputs)
 
 
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
-@pytest.mark.parametrize("kind", ["plain", "gelu", "slope"])
-@pytest.mark.parametrize(
-    "shape, columns, source",
-    [((3000, 2048), 3072, torch.bfloat16), ((48, 80), 48, torch.float32), ((7, 16), 0, torch.float16)],
-)
-def test_float8_cast(shape, columns, source, kind, dtype):
-    torch.manual_seed(0)
-    x, other = (random(*shape, dtype=source).detach() for _ in range(2))
-    arguments = (x, dtype, columns, kind == "gelu", other if kind == "slope" else None)
-    ours, twin = float8.cast(*arguments), float8.cast_torch(*arguments[:2], float8.padded(len(x)), *arguments[3:])
+FLOAT8_CASES = [((3000, 2048), 3072, torch.bfloat16), ((48, 80), 48, torch.float32), ((7, 16), 0, torch.float16)]
+
+
+def assert_same_cast(ours, twin, columns):
     torch.testing.assert_close(ours.unit, twin.unit)
     assert error(ours.by_rows, twin.by_rows.double()) < 0.01  # a few values round to the other neighbour
-    transposed = torch.nn.functional.pad(ours.by_rows.float().T, (0, columns - len(x)))
+    transposed = torch.nn.functional.pad(ours.by_rows.float().T, (0, columns - len(ours.by_rows)))
     assert torch.equal(ours.by_columns.float(), transposed)
+
+
+@pytest.mark.parametrize("dtype, gelu", [(float8.VALUES, False), (float8.VALUES, True), (float8.GRADIENTS, False)])
+@pytest.mark.parametrize("shape, columns, source", FLOAT8_CASES)
+def test_float8_cast(shape, columns, source, dtype, gelu):
+    torch.manual_seed(0)
+    x = random(*shape, dtype=source).detach()
+    assert_same_cast(float8.cast(x, dtype, columns, gelu), float8.cast_torch(x, dtype, columns, gelu), columns)
+
+
+@pytest.mark.parametrize("shape, columns, source", FLOAT8_CASES)
+def test_float8_cast_through_gelu(shape, columns, source):
+    torch.manual_seed(0)
+    d_out, x = (random(*shape, dtype=source).detach() for _ in range(2))
+    arguments = (d_out, x, float8.cast(x, float8.VALUES, 0, gelu=True).unit, columns)
+    (ours, gelu), (twin, twins_gelu) = (
+        float8.cast_gelu_backward(*arguments),
+        float8.cast_gelu_backward_torch(*arguments),
+    )
+    assert_same_cast(ours, twin, columns)
+    assert gelu.shape == twins_gelu.shape and (not columns or error(gelu, twins_gelu.double()) < 0.01)
 
 
 @pytest.mark.parametrize("fault", [float("nan"), float("inf")])
