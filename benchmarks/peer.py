@@ -47,4 +47,5 @@ def time_peer(
         optimizer.zero_grad()
         torch.cuda.synchronize()
         seconds.append(time.perf_counter() - began)
-    return Result(batch * accumulation / statistics.median(seconds[1:]), torch.cuda.max_memory_allocated() / 2**30)
+    peaks = (torch.cuda.max_memory_allocated() / 2**30, torch.cuda.max_memory_reserved() / 2**30)
+    return Result(batch * accumulation / statistics.median(seconds[1:]), *peaks)

@@ -20,8 +20,8 @@ COMMON |= {"model.optimizer.lr": 3e-4, "model.scheduler.warm_up_steps": 30, "tra
 COMMON |= {"validation": None, "preview": None, "checkpoint": None, "log_level": "WARNING"}
 PATHS = {
     "eager float32": ["--trainer.precision=32-true"],
-    "bf16 fast path": ["--model.compile=true"],
-    "fp8": ["--config=fp8"],
+    "bf16 fast path": ["--model.compile=true", "--model.cuda_graphs=true"],
+    "fp8": ["--config=fp8", "--model.cuda_graphs=true"],
 }
 
 

@@ -37,7 +37,6 @@ def peer(*args: Any, **kwargs: Any) -> Result:
 
 
 FP8 = {"model.fp8": True}
-BATCH_OF_8 = {"data.batch_size": 8, "trainer.accumulate_grad_batches": 4}
 RECOMPUTE_ALL = {"model.activation_checkpointing": True}
 
 # Each case, and the peer that it is compared with.
@@ -45,8 +44,7 @@ CASES: dict[str, tuple[Callable[[], Result], str | None]] = {
     "eager-diffusers": (lambda: peer(REFERENCE, 3, 10, compile=False, checkpointing=False, lora=False, steps=2), None),
     "diffusers": (lambda: peer(REFERENCE, 5, 6, compile=True, checkpointing=False, lora=False), None),
     "reference": (lambda: time_fit(REFERENCE, {}), "diffusers"),
-    "fp8": (lambda: time_fit(REFERENCE, FP8 | BATCH_OF_8), "diffusers"),
-    "fp8-batch-6": (lambda: time_fit(REFERENCE, FP8), "diffusers"),
+    "fp8": (lambda: time_fit(REFERENCE, FP8), "diffusers"),
     "ddp": (lambda: time_fit(REFERENCE, {"config": "ddp", "trainer.devices": 1}), "diffusers"),
     "short-captions": (lambda: time_fit(SHORT_CAPTIONS, {}), None),
     "long-diffusers": (lambda: peer(LONG_CLIP, 1, 1, compile=True, checkpointing=True, lora=True), None),
@@ -71,13 +69,12 @@ def main() -> None:
         else:
             print(name, results[name], file=sys.stderr)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    print("| Case | samples/s | x peer | peak GiB | MFU | data wait | first step, s |\n|-|-|-|-|-|-|-|")
+    print("| Case | samples/s | x peer | GiB active | reserved | MFU | data wait | first step, s |\n" + "|-" * 8 + "|")
     for name, result in results.items():
         rival = results.get(CASES[name][1] or "")
         ratio = f"{result.samples_per_sec / rival.samples_per_sec:.2f}" if rival else ""
-        figures = (
-            f"{result.peak_gib:.1f} | {result.mfu:.1%} | {result.data_share:.2%} | {result.first_step_seconds:.0f}"
-        )
+        figures = f"{result.active_gib:.1f} | {result.reserved_gib:.1f} | {result.mfu:.1%} | {result.data_share:.2%}"
+        figures += f" | {result.first_step_seconds:.0f}"
         print(f"| {name} | {result.samples_per_sec:.4g} | {ratio} | {figures} |".replace("nan%", "").replace("nan", ""))
 
 

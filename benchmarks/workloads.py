@@ -47,7 +47,8 @@ LONG_CLIP_14B = Workload(
 
 class Result(NamedTuple):
     samples_per_sec: float
-    peak_gib: float
+    active_gib: float  # leaves out what CUDA graphs hold
+    reserved_gib: float
     first_step_seconds: float = float("nan")
     mfu: float = float("nan")
     data_share: float = float("nan")
@@ -64,7 +65,7 @@ def write_random_cache(workload: Workload, folder: str, clips: int = 8) -> None:
     cache.write_manifest(entries)
 
 
-def time_fit(workload: Workload, options: Mapping[str, Any], window: int = 3, windows: int = 4) -> Result:
+def time_fit(workload: Workload, options: Mapping[str, Any], window: int = 3, windows: int = 3) -> Result:
     """Medians over logging windows, after two steps of warm-up. The run is then killed, to spare its checkpoint."""
     with tempfile.TemporaryDirectory() as folder:
         write_random_cache(workload, f"{folder}/cache")
@@ -96,6 +97,7 @@ def time_fit(workload: Workload, options: Mapping[str, Any], window: int = 3, wi
     return Result(
         median("throughput/samples_per_sec"),
         max(row.get("memory/max_active_gib", 0) for row in rows),
+        max(row.get("memory/max_reserved_gib", 0) for row in rows),
         first_step,
         median("throughput/mfu"),
         median("timer/dataloader_train") / median("timer/iter_speed"),

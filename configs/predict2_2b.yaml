@@ -32,6 +32,7 @@ model:
   scheduler:
     class_path: lightning_cosmos.modules.LambdaLinear
   compile: true
+  cuda_graphs: true
   activation_checkpointing: false
 data: # latents of 9 x 28 x 28; this batch fills 80 GB, so train from a --data.cache
   num_frames: 33

@@ -86,6 +86,21 @@ def test_compiled_blocks_learn_alike_and_compile_once_a_modality(tmp_path):
     )
 
 
+@pytest.mark.parametrize("overlays", [[], ["ddp"]], ids=["single", "ddp"])
+def test_cuda_graphs_change_nothing_and_need_no_sync(tmp_path, overlays):
+    changes = ON_GPU | {"trainer.devices": 1, "trainer.precision": "bf16-mixed", "trainer.accumulate_grad_batches": 2}
+    changes |= {"model.net.attention_head_dim": 64, "data.image_fraction": 0.5, "model.optimizer.eps": 1e-3}
+    changes |= {"trainer.max_steps": 25, "trainer.log_every_n_steps": 10, "checkpoint.every_n": 4}
+    fit(tmp_path / "eager", changes | {"validation.every_n": 20})
+    changes |= {"model.cuda_graphs": True, "validation.every_n": 20}
+    fit(tmp_path / "graphs", changes | {"trainer.max_steps": 4}, configs=overlays)
+    settings = options(tmp_path / "graphs", changes | {"checkpoint.every_n": 20})
+    trainer, model, data = build(["quickstart", *overlays], settings)
+    trainer.callbacks.insert(0, ForbidSync())
+    trainer.fit(model, datamodule=data)
+    assert_same_run(tmp_path / "graphs", tmp_path / "eager", 1e-3)
+
+
 @pytest.mark.parametrize("overlay", ["ddp", "fsdp"])
 def test_overlays_match_one_device_and_resume(tmp_path, overlay):
     changes = ON_GPU | {"trainer.devices": 1, "trainer.precision": "32-true", "trainer.accumulate_grad_batches": 2}

@@ -38,6 +38,7 @@ class DiffusionModule(CosmosModule):
         pretrained: Released weights to start from: a diffusers folder, a Hugging Face id, or NVIDIA's `.pt`.
         pretrained_ema: In a `.pt`, take `net_ema.` (true) or `net.` (false). By default the average, if it is there.
         lora: Train adapters only.
+        cuda_graphs: Replay the blocks as CUDA graphs where that is possible. It pays on short clips and on images.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class DiffusionModule(CosmosModule):
         pretrained: str | None = None,
         pretrained_ema: bool | None = None,
         lora: LoRA | None = None,
+        cuda_graphs: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -63,6 +65,7 @@ class DiffusionModule(CosmosModule):
         self.pretrained = pretrained and str(pretrained)
         self.pretrained_ema = pretrained_ema
         self.lora = lora
+        self.cuda_graphs = cuda_graphs
         for encoder in (self.tokenizer, text_encoder):
             if isinstance(encoder, PretrainedEncoder) and encoder.source is None:
                 encoder.source = self.pretrained
@@ -89,6 +92,10 @@ class DiffusionModule(CosmosModule):
             for layer in self.net.modules():
                 if isinstance(layer, Projection):
                     layer.weight.data = layer.weight.data.bfloat16()
+
+    def cpu(self) -> Any:
+        self._weight_lender.drop()  # Lightning calls this however a run ends
+        return super().cpu()
 
     def load_start_weights(self) -> None:
         if self.pretrained and isinstance(self.net, CosmosDiT) and (self.lora or not self._resumes()):
@@ -117,6 +124,7 @@ class DiffusionModule(CosmosModule):
 
     def init_args(self) -> dict[str, Any]:
         parts = {name: getattr(self, name) for name in ("net", "objective", "conditioning", "lora", "pretrained_ema")}
+        parts["cuda_graphs"] = self.cuda_graphs
         for name in ("tokenizer", "text_encoder"):
             encoder = parts[name] = getattr(self, name)
             if isinstance(encoder, PretrainedEncoder):
@@ -141,7 +149,6 @@ class DiffusionModule(CosmosModule):
     # Batches
 
     def setup(self, stage: str) -> None:
-        self._weight_lender.drop()  # of a run that failed in the middle of an update
         if size := getattr(self.trainer.datamodule, "clip_size", None):  # type: ignore[attr-defined]
             self.check_size(*size)
             self.clip_size = size
@@ -207,6 +214,7 @@ class DiffusionModule(CosmosModule):
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor | Mapping[str, Tensor]:
         self._batch_number = batch_idx
+        self._weight_lender.drop()
         return self.loss(batch)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
@@ -279,6 +287,7 @@ class DiffusionModule(CosmosModule):
         """
         if self._placed_by is None:
             self.configure_model()
+        self._weight_lender.drop()
         num_frames, height, width = self.sample_size(num_frames, height, width)
         require(isinstance(prompts, str) or len(prompts), "There are no prompts. Give one or more; they may be empty.")
         text = self.embed(prompts)

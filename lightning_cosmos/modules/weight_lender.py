@@ -1,4 +1,4 @@
-"""When a network may train on `WorkingWeights`, and for how long they are good."""
+"""When a network may train on `WorkingWeights` or `BlockGraphs`, and for how long their rounded weights are good."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,42 +7,65 @@ from typing import Any
 import torch
 
 from lightning_cosmos import internals, sharding
+from lightning_cosmos.console import log
 from lightning_cosmos.networks import CosmosDiT
+from lightning_cosmos.networks.block_graphs import BlockGraphs
 from lightning_cosmos.networks.working_weights import WorkingWeights
 
 
 class WeightLender:
     def __init__(self) -> None:
-        self._kept: WorkingWeights | None = None  # between the micro-batches of one update
-        self._step = 0
+        self._runner: WorkingWeights | BlockGraphs | None = None
+        self._good_in_step: int | None = None
+        self._explained = False
 
     def __reduce__(self) -> tuple[type, tuple]:
         return type(self), ()
 
     def drop(self) -> None:
-        self._kept = None
+        """Give the memory back, for other work."""
+        self._runner = self._good_in_step = None
 
     @contextmanager
     def lending(self, module: Any) -> Iterator[None]:
-        working = self._kept if self._step == module.global_step else None
-        self._kept, self._step = None, module.global_step
-        if working is None and not _can_borrow(module):
+        if self._good_in_step != module.global_step:
+            self._begin_update(module)
+        self._good_in_step = module.global_step if internals.is_accumulating(module.trainer) else None
+        if self._runner is None:
             yield
             return
-        working = module.net.working_weights = working or WorkingWeights()
+        module.net.block_runner = self._runner
         try:
             yield
         finally:
-            module.net.working_weights = None
-        if internals.is_accumulating(module.trainer):
-            self._kept = working
+            module.net.block_runner = None
+        if self._good_in_step is None:
+            self._runner.weights_changed()
+
+    def _begin_update(self, module: Any) -> None:
+        graphs = module.cuda_graphs and _has_graphs(module.device)
+        if not (graphs or module.trainer.accumulate_grad_batches > 1) or not _can_borrow(module):
+            self._runner = None
+        elif self._runner is None:
+            self._runner = BlockGraphs() if graphs else WorkingWeights()
+        else:
+            self._runner.weights_changed()
+        if module.cuda_graphs and not isinstance(self._runner, BlockGraphs) and not self._explained:
+            self._explained = True
+            log.info(
+                "cuda_graphs is not used: it needs all blocks of a CosmosDiT to train on a GPU in mixed precision, "
+                "without FSDP, recomputation or hooks on weights."
+            )
+
+
+def _has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def _can_borrow(module: Any) -> bool:
     """Recomputation is chosen to save memory, FSDP has rounded copies of its own, and hooks expect every gradient."""
     return (
         isinstance(module.net, CosmosDiT)
-        and module.trainer.accumulate_grad_batches > 1
         and module.trainer.precision in ("bf16-mixed", "16-mixed")
         and not module.activation_checkpointing
         and not sharding.fsdp_units(module)

@@ -14,7 +14,6 @@ from lightning_cosmos.kernels.modulation import add_and_modulate
 from lightning_cosmos.networks.layers import AdaLN, Block, TimeEmbedding, rope_table
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.networks.pretrained import open_pretrained
-from lightning_cosmos.networks.working_weights import WorkingWeights
 
 
 class CosmosDiT(nn.Module):
@@ -66,7 +65,7 @@ class CosmosDiT(nn.Module):
         width, patch = num_attention_heads * attention_head_dim, math.prod(patch_size)
         device = torch.empty(0).device
         self.init_seed = int(torch.randint(1 << 62, (), device="cpu"))
-        self.working_weights: WorkingWeights | None = None  # lent by the module for a training step
+        self.block_runner: Any = None  # `WorkingWeights` or `BlockGraphs`, lent by the module for a training step
         with torch.device("meta"):
             inputs = (in_channels + concat_padding_mask) * patch
             self.patch_embed = nn.ModuleDict({"proj": nn.Linear(inputs, width, bias=False)})
@@ -161,11 +160,15 @@ class CosmosDiT(nn.Module):
         text = text_BLE.to(x.dtype) if self.crossattn_proj is None else self.crossattn_proj(text_BLE.to(x.dtype))
         if torch.is_grad_enabled() and not x.requires_grad:
             x.requires_grad_()  # under LoRA, so that the first block shares the others' compiled graph
-        lengths, working = text_lengths(text), self.working_weights if torch.is_grad_enabled() else None
-        for block in self.transformer_blocks:
-            x = block(x, text, lengths, time, shared, rope, working and working.matrices(block, x, text))  # type: ignore[arg-type]
+        final_modulation = self.norm_out(time, shared)
+        conditions = (text, text_lengths(text), time, shared, rope)
+        if self.block_runner is not None and torch.is_grad_enabled():
+            x = self.block_runner.run(list(self.transformer_blocks), x, *conditions)
+        else:
+            for block in self.transformer_blocks:
+                x = block(x, *conditions)
 
-        x = self.proj_out(add_and_modulate(x, *self.norm_out(time, shared))[1])
+        x = self.proj_out(add_and_modulate(x, *final_modulation)[1])
         return x.reshape(B, T, rows, columns, p_h, p_w, -1).permute(0, 6, 1, 2, 4, 3, 5).reshape(B, -1, T, H, W)
 
     def _check_inputs(self, x_BCTHW: Tensor, text_BLE: Tensor) -> None:

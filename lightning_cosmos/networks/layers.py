@@ -58,16 +58,18 @@ class Attention(nn.Module):
 
 
 class SelfAttention(Attention):
-    def forward(self, x_BTND: Tensor, rope: Tensor, qkv: Matrix, out: Matrix) -> Tensor:
+    def forward(self, x_BTND: Tensor, rope: Tensor, norms: Tensor, qkv: Matrix, out: Matrix) -> Tensor:
         packed = self._heads(x_BTND.flatten(1, 2), qkv, self.to_q, self.to_k, self.to_v)
-        q, k, v = normalise_heads(packed, torch.stack([self.norm_q.weight, self.norm_k.weight]), rope)
+        q, k, v = normalise_heads(packed, norms, rope)
         return self._join(attend(q, k, v), out, x_BTND.shape)
 
 
 class CrossAttention(Attention):
-    def forward(self, x_BTND: Tensor, text: Tensor, lengths: Tensor, q: Matrix, kv: Matrix, out: Matrix) -> Tensor:
+    def forward(
+        self, x_BTND: Tensor, text: Tensor, lengths: Tensor, norms: Tensor, q: Matrix, kv: Matrix, out: Matrix
+    ) -> Tensor:
         queries = self._heads(x_BTND.flatten(1, 2), q, self.to_q).squeeze(2)
-        both = wide(self.norm_q.weight) * self.norm_k.weight  # with no rotation, the few keys can take both weights
+        both = wide(norms[0]) * norms[1]  # with no rotation, the few keys can take both weights
         k, v = normalise_heads(self._heads(text, kv, self.to_k, self.to_v), both[None])
         return self._join(attend_to_text(queries, k, v, lengths), out, x_BTND.shape)
 
@@ -110,7 +112,7 @@ def modulations(time_BTD: Tensor, shared_BTF: Tensor, down: Tensor, up: Tensor) 
 
 
 class Block(nn.Module):
-    PER_FRAME, ON_TEXT = ("adaln_down", "adaln_up"), ("text_kv",)  # the other stacks multiply every token
+    SMALL, ON_TEXT = ("adaln_down", "adaln_up", "qk_norms"), ("text_kv",)  # the other stacks multiply every token
 
     def __init__(self, heads: int, head_dim: int, context_dim: int, mlp_ratio: float, adaln_rank: int) -> None:
         super().__init__()
@@ -123,11 +125,12 @@ class Block(nn.Module):
         self.ff = FeedForward(width, int(width * mlp_ratio))
 
     def stacks(self) -> dict[str, list[Any]]:
-        """The layers that multiply together, as one larger matrix."""
+        """All weights but adapters, in the groups that are used as one larger matrix."""
         norms, own, text, (up, down) = (self.norm1, self.norm2, self.norm3), self.attn1, self.attn2, self.ff.layers()
         return {
             "adaln_down": [norm.linear_1 for norm in norms],
             "adaln_up": [norm.linear_2 for norm in norms],
+            "qk_norms": [own.norm_q, own.norm_k, text.norm_q, text.norm_k],
             "qkv": [own.to_q, own.to_k, own.to_v],
             "out": [own.to_out[0]],
             "text_q": [text.to_q],
@@ -150,9 +153,10 @@ class Block(nn.Module):
         m = matrices or {name: matrix_of(layers) for name, layers in self.stacks().items()}
         parts = modulations(time, shared, m["adaln_down"].weight, m["adaln_up"].weight)
         shift_1, scale_1, gate_1, shift_2, scale_2, gate_2, shift_3, scale_3, gate_3 = parts
+        own_norms, text_norms = m["qk_norms"].weight.view(2, 2, -1).unbind()
         x, h = add_and_modulate(x, shift_1, scale_1)
-        x, h = add_and_modulate(x, shift_2, scale_2, self.attn1(h, rope, m["qkv"], m["out"]), gate_1)
-        from_text = self.attn2(h, text, lengths, m["text_q"], m["text_kv"], m["text_out"])
+        x, h = add_and_modulate(x, shift_2, scale_2, self.attn1(h, rope, own_norms, m["qkv"], m["out"]), gate_1)
+        from_text = self.attn2(h, text, lengths, text_norms, m["text_q"], m["text_kv"], m["text_out"])
         x, h = add_and_modulate(x, shift_3, scale_3, from_text, gate_2)
         return add_gated(x, self.ff(h, m["up"], m["down"]), gate_3)
 
@@ -167,7 +171,7 @@ def use_fp8(model: nn.Module, device: torch.device) -> None:
         optional_import("torchao.float8", "fp8")
     stacks = [stack for block in model.modules() if isinstance(block, Block) for stack in block.stacks().items()]
     # The other products are too small to repay their casts.
-    layers = [layer for name, layers in stacks if name not in Block.PER_FRAME + Block.ON_TEXT for layer in layers]
+    layers = [layer for name, layers in stacks if name not in Block.SMALL + Block.ON_TEXT for layer in layers]
     aligned = [layer for layer in layers if layer.in_features % ALIGNMENT == layer.out_features % ALIGNMENT == 0]
     require(aligned, "FP8 needs a CosmosDiT whose widths are multiples of 16. Leave out --config fp8.")
     for layer in aligned:

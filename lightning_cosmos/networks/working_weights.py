@@ -4,6 +4,7 @@ Autocast would round every weight again for each micro-batch, then widen its gra
 Here weights are rounded once an update, and the matrix product itself adds to the float32 total.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,15 +26,34 @@ class _Stack(NamedTuple):
 
 
 class WorkingWeights:
-    """The blocks' rounded weights. Drop this object before the real ones change."""
+    """Runs blocks on rounded weights. Call `weights_changed` after each update.
 
-    def __init__(self) -> None:
+    Args:
+        stand_ins: For each weight, another tensor to receive its gradient.
+    """
+
+    def __init__(self, stand_ins: Mapping[Tensor, Tensor] | None = None) -> None:
+        self._stand_ins = stand_ins or {}
         self._stacks: dict[Block, list[_Stack]] = {}
 
-    def matrices(self, block: Block, x_BTND: Tensor, text_BLE: Tensor) -> dict[str, Matrix]:
-        """Call it just before the block. The gradients then follow the block's backward pass, for DDP to overlap."""
-        if (stacks := self._stacks.get(block)) is None:
-            stacks = self._stacks[block] = [_round(*named, x_BTND.dtype) for named in block.stacks().items()]
+    def weights_changed(self) -> None:
+        self._stacks = {}
+
+    def run(self, blocks: Sequence[Block], x: Tensor, text: Tensor, *rest: Tensor) -> Tensor:
+        for block in blocks:  # one at a time, so that its gradients follow its backward pass, for DDP to overlap
+            x = block(x, text, *rest, self._matrices(block, x, text))
+        return x
+
+    def round(self, block: Block, dtype: torch.dtype) -> list[_Stack]:
+        if block not in self._stacks:
+            self._stacks[block] = [
+                _round(name, layers, [self._stand_ins.get(layer.weight, layer.weight) for layer in layers], dtype)
+                for name, layers in block.stacks().items()
+            ]
+        return self._stacks[block]
+
+    def _matrices(self, block: Block, x_BTND: Tensor, text_BLE: Tensor) -> dict[str, Matrix]:
+        stacks = self.round(block, x_BTND.dtype)
         weights = [weight for each in stacks for weight in each.weights]
         takers = iter(_Collect.apply(stacks, x_BTND.shape[:-1].numel(), text_BLE.shape[:-1].numel(), *weights))
         return {
@@ -45,8 +65,9 @@ class WorkingWeights:
 
 
 @torch.no_grad()
-def _round(name: str, layers: list[nn.Linear], dtype: torch.dtype) -> _Stack:
-    weights: list[Tensor] = [layer.weight for layer in layers]
+def _round(name: str, layers: list[nn.Linear], weights: list[Tensor], dtype: torch.dtype) -> _Stack:
+    if weights[0].ndim == 1:  # autocast leaves these alone too
+        return _Stack(name, weights, stack(layers), None, deferred=False)
     outputs, inputs = weights[0].shape
     if wants_float8(layers):
         blank = weights[0].new_empty_strided((len(weights) * outputs, inputs), (0, 0), dtype=dtype)
@@ -54,7 +75,7 @@ def _round(name: str, layers: list[nn.Linear], dtype: torch.dtype) -> _Stack:
     rounded = weights[0].new_empty((len(weights) * outputs, inputs), dtype=dtype)
     for part, weight in zip(rounded.split(outputs), weights, strict=True):
         part.copy_(weight)
-    return _Stack(name, weights, rounded, None, deferred=name not in Block.PER_FRAME)
+    return _Stack(name, weights, rounded, None, deferred=name not in Block.SMALL)
 
 
 class _Collect(torch.autograd.Function):

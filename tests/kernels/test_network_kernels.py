@@ -11,6 +11,7 @@ from lightning_cosmos.kernels.dispatch import is_hopper
 from lightning_cosmos.kernels.head_norm import normalise_heads, normalise_heads_torch
 from lightning_cosmos.kernels.modulation import add_and_modulate, add_and_modulate_torch
 from lightning_cosmos.networks import CosmosDiT
+from lightning_cosmos.networks.block_graphs import BlockGraphs
 from lightning_cosmos.networks.layers import use_fp8
 from lightning_cosmos.networks.working_weights import WorkingWeights
 from lightning_cosmos.parallel.blocks import BlockForward
@@ -133,16 +134,19 @@ def test_a_float8_cast_hides_no_fault_and_takes_zeros(fault):
 
 
 @pytest.mark.parametrize(
-    "compile, recompute, working, fp8",
+    "compile, recompute, runner, fp8",
     [
-        (False, False, False, False),
-        (False, "selective", False, False),
-        (True, False, True, False),
-        (False, False, False, True),
-        (True, False, True, True),
+        (False, False, None, False),
+        (False, "selective", None, False),
+        (False, False, WorkingWeights, False),
+        (False, False, BlockGraphs, False),
+        (True, False, BlockGraphs, False),
+        (False, False, None, True),
+        (False, False, BlockGraphs, True),
+        (True, False, BlockGraphs, True),
     ],
 )
-def test_the_fast_network_follows_float64(compile, recompute, working, fp8):
+def test_the_fast_network_follows_float64(compile, recompute, runner, fp8):
     torch.manual_seed(0)
     net = CosmosDiT(num_attention_heads=2, num_layers=2, text_embed_dim=32, adaln_lora_dim=16).to(DEVICE)
     for parameter in net.parameters():  # AdaLN starts at zero, which would hide its gradients
@@ -161,7 +165,7 @@ def test_the_fast_network_follows_float64(compile, recompute, working, fp8):
     expected = output_and_gradients(copy.deepcopy(net).double(), torch.float64)
     for block in net.transformer_blocks:
         block.forward = BlockForward(block, compile, recompute)
-    net.working_weights = WorkingWeights() if working else None
+    net.block_runner = runner and runner()
     if fp8:
         use_fp8(net, torch.device(DEVICE))
     errors = [error(*pair) for pair in zip(output_and_gradients(net, torch.float32), expected, strict=True)]

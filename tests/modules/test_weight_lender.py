@@ -1,7 +1,5 @@
 """Rounding the weights once an update must change nothing but the time taken."""
 
-import copy
-
 import pytest
 import torch
 from lightning.pytorch import Callback
@@ -13,7 +11,7 @@ from tests.runs import assert_same_run, column, fit, on_ranks, options
 
 ACCUMULATING = {"trainer.precision": "bf16-mixed", "trainer.accumulate_grad_batches": 3, "data.batch_size": 2}
 ACCUMULATING |= {"model.net.attention_head_dim": 16, "preview": None}
-STACKS = 2 * 9  # of both blocks
+STACKS = 2 * 10  # of both blocks
 
 
 @pytest.fixture
@@ -62,7 +60,7 @@ def test_copies_outlive_neither_an_update_nor_a_failed_run(tmp_path, roundings):
     trainer.callbacks.append(FailOnce())
     with pytest.raises(ZeroDivisionError):
         trainer.fit(model, datamodule=data)
-    assert len(roundings) == STACKS and copy.copy(model._weight_lender)._kept is None
+    assert len(roundings) == STACKS and model._weight_lender._runner is None
 
     trainer, _, data = build("quickstart", options(tmp_path / "again", ACCUMULATING))
     step = model.training_step
