@@ -19,6 +19,8 @@ from lightning_cosmos.callbacks import (
     PowerEMA,
 )
 from lightning_cosmos.checkpoints import find_checkpoint, load_checkpoint
+from lightning_cosmos.modules.weight_lender import WeightLender
+from lightning_cosmos.networks import working_weights
 from tests.runs import assert_same_run, column, fit, free_port, options
 from tests.toy import Batches, Toy, flat_weights, make_trainer, toy_loader
 
@@ -86,19 +88,47 @@ def test_compiled_blocks_learn_alike_and_compile_once_a_modality(tmp_path):
     )
 
 
-@pytest.mark.parametrize("overlays", [[], ["ddp"]], ids=["single", "ddp"])
-def test_cuda_graphs_change_nothing_and_need_no_sync(tmp_path, overlays):
+@pytest.mark.parametrize("overlays", [[], ["ddp"], ["fp8"]], ids=["single", "ddp", "compiled fp8"])
+def test_cuda_graphs_change_nothing_and_need_no_sync(tmp_path, monkeypatch, overlays):
     changes = ON_GPU | {"trainer.devices": 1, "trainer.precision": "bf16-mixed", "trainer.accumulate_grad_batches": 2}
-    changes |= {"model.net.attention_head_dim": 64, "data.image_fraction": 0.5, "model.optimizer.eps": 1e-3}
-    changes |= {"trainer.max_steps": 25, "trainer.log_every_n_steps": 10, "checkpoint.every_n": 4}
-    fit(tmp_path / "eager", changes | {"validation.every_n": 20})
-    changes |= {"model.cuda_graphs": True, "validation.every_n": 20}
+    changes |= {"model.net.attention_head_dim": 64, "model.optimizer.eps": 1e-3, "trainer.max_steps": 25}
+    changes |= {"trainer.log_every_n_steps": 10, "validation.every_n": 20, "checkpoint.every_n": 20}
+    changes |= {"data.image_fraction": 0 if "fp8" in overlays else 0.5}
+    fit(tmp_path / "plain", changes, configs=overlays)
+
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    changes |= {"model.cuda_graphs": True}
     fit(tmp_path / "graphs", changes | {"trainer.max_steps": 4}, configs=overlays)
-    settings = options(tmp_path / "graphs", changes | {"checkpoint.every_n": 20})
-    trainer, model, data = build(["quickstart", *overlays], settings)
+    trainer, model, data = build(["quickstart", *overlays], options(tmp_path / "graphs", changes))
     trainer.callbacks.insert(0, ForbidSync())
     trainer.fit(model, datamodule=data)
-    assert_same_run(tmp_path / "graphs", tmp_path / "eager", 1e-3)
+    assert len(replays) == 25 * (1 + 2 * 3)
+    assert_same_run(tmp_path / "graphs", tmp_path / "plain", 1e-3)
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_ddp_waits_for_gradients_that_are_added_in_place(tmp_path, monkeypatch, graphs):
+    """The GPU is held up before the blocks' backward pass, so a reduction that does not wait reads too early."""
+
+    def gradients(name, strategy):
+        changes = ON_GPU | {"trainer.devices": 1, "trainer.precision": "bf16-mixed", "trainer.strategy": strategy}
+        changes |= {"trainer.accumulate_grad_batches": 2, "trainer.max_steps": 4, "model.cuda_graphs": graphs}
+        trainer, model, data = build("quickstart", options(tmp_path / name, changes | {"validation": None}))
+        seen = []
+        model.on_before_optimizer_step = lambda _: seen.extend(p.grad.flatten().clone() for p in model.parameters())
+        trainer.fit(model, datamodule=data)
+        return torch.cat(seen)
+
+    def slowly(function):
+        return lambda *args: torch.cuda._sleep(5_000_000) or function(*args)
+
+    expected = gradients("single", "auto")
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", slowly(torch.cuda.CUDAGraph.replay))
+    monkeypatch.setattr(working_weights, "_add_product", slowly(working_weights._add_product))
+    assert (gradients("ddp", "ddp") - expected).norm() < 1e-3 * expected.norm()
+    monkeypatch.setattr(WeightLender, "_hold_back_reductions", lambda *args: None)  # the test does notice
+    assert (gradients("unguarded", "ddp") - expected).norm() > 1e-2 * expected.norm()
 
 
 @pytest.mark.parametrize("overlay", ["ddp", "fsdp"])

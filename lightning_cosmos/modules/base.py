@@ -20,7 +20,7 @@ from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.console import log
 from lightning_cosmos.errors import require
 from lightning_cosmos.modules.recipe import NotDescribable, class_path, describe
-from lightning_cosmos.networks.layers import use_fp8
+from lightning_cosmos.networks.fp8 import use_fp8
 from lightning_cosmos.parallel import FSDP2Strategy
 from lightning_cosmos.parallel.blocks import BlockForward
 from lightning_cosmos.redaction import redact

@@ -97,6 +97,11 @@ class DiffusionModule(CosmosModule):
         self._weight_lender.drop()  # Lightning calls this however a run ends
         return super().cpu()
 
+    def train(self, mode: bool = True) -> Any:
+        if not mode:  # validation and previews may need the memory
+            self._weight_lender.drop()
+        return super().train(mode)
+
     def load_start_weights(self) -> None:
         if self.pretrained and isinstance(self.net, CosmosDiT) and (self.lora or not self._resumes()):
             base = open_pretrained(self.pretrained, self.pretrained_ema, self.net.config)
@@ -214,7 +219,6 @@ class DiffusionModule(CosmosModule):
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor | Mapping[str, Tensor]:
         self._batch_number = batch_idx
-        self._weight_lender.drop()
         return self.loss(batch)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:

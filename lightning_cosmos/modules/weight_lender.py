@@ -3,8 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
+from torch import nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_cosmos import internals, sharding
 from lightning_cosmos.console import log
@@ -18,6 +22,7 @@ class WeightLender:
         self._runner: WorkingWeights | BlockGraphs | None = None
         self._good_in_step: int | None = None
         self._explained = False
+        self._prepared: WeakSet[nn.Module] = WeakSet()
 
     def __reduce__(self) -> tuple[type, tuple]:
         return type(self), ()
@@ -31,16 +36,37 @@ class WeightLender:
         if self._good_in_step != module.global_step:
             self._begin_update(module)
         self._good_in_step = module.global_step if internals.is_accumulating(module.trainer) else None
-        if self._runner is None:
+        if (runner := self._runner) is None:
             yield
             return
-        module.net.block_runner = self._runner
+        module.net.block_runner = runner
         try:
             yield
         finally:
             module.net.block_runner = None
         if self._good_in_step is None:
-            self._runner.weights_changed()
+            runner.weights_changed()
+            self._prepare_ddp(module)
+
+    def _prepare_ddp(self, module: Any) -> None:
+        """Before the first reduction of a fit."""
+        wrapper = module.trainer.model
+        if not isinstance(wrapper, DistributedDataParallel) or wrapper in self._prepared:
+            return
+        self._prepared.add(wrapper)
+        self.drop()  # DDP is about to move the gradients and to make its buckets anew, and needs the room
+        if module.device.type == "cuda":
+            self._hold_back_reductions(module.net.transformer_blocks, torch.cuda.current_stream())
+
+    def _hold_back_reductions(self, blocks: nn.Module, computing: torch.cuda.Stream) -> None:
+        """DDP's hooks run on a stream of their own, which autograd does not hold back for a gradient added in place."""
+
+        def wait(_: tuple) -> None:
+            if self._good_in_step is None:
+                torch.cuda.current_stream().wait_stream(computing)
+
+        for weight in blocks.parameters():
+            get_gradient_edge(weight).node.register_prehook(wait)
 
     def _begin_update(self, module: Any) -> None:
         graphs = module.cuda_graphs and _has_graphs(module.device)

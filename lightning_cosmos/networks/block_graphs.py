@@ -4,6 +4,7 @@ On short clips and images a block's hundred kernels can take longer to launch th
 once, but always on the same addresses: so weights, gradients and activations keep their memory from step to step.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -20,7 +21,7 @@ class BlockGraphs:
     """Runs blocks as `WorkingWeights` does. Call `weights_changed` after an update. Dropping it frees its memory."""
 
     def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
+        self._stream = _capture_stream(torch.cuda.current_device())
         self._stand_ins: dict[Tensor, Tensor] = {}  # they share the weights' memory, and own the gradients'
         self._recordings: dict[tuple, _Recording] = {}
         self._rounding: torch.cuda.CUDAGraph | None = None
@@ -152,6 +153,12 @@ class _Backward(torch.autograd.Function):
         gradients = [graphs.gradient_for_autograd(weight) for weight in weights]
         recording.backward[index].replay()
         return None, None, None, d_x, *gradients
+
+
+@functools.cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """Always the same one, as cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
 
 
 def _has_moved(weight: Tensor, stand_in: Any) -> bool:

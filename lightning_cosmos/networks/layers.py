@@ -11,17 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_cosmos.errors import require
-from lightning_cosmos.kernels import has_triton
 from lightning_cosmos.kernels.cross_attention import attend, attend_to_text
 from lightning_cosmos.kernels.dispatch import wide
 from lightning_cosmos.kernels.gelu import gelu
 from lightning_cosmos.kernels.head_norm import normalise_heads
 from lightning_cosmos.kernels.modulation import add_and_modulate, add_gated
-from lightning_cosmos.networks.fp8 import ALIGNMENT
 from lightning_cosmos.networks.lora import Projection, project
 from lightning_cosmos.networks.matrices import Matrix, in_float8, matrix_of
-from lightning_cosmos.networks.sources import optional_import
 
 
 def rope_table(grid: tuple[int, ...], head_dim: int, scale: tuple[float, ...], device: torch.device) -> Tensor:
@@ -159,23 +155,6 @@ class Block(nn.Module):
         from_text = self.attn2(h, text, lengths, text_norms, m["text_q"], m["text_kv"], m["text_out"])
         x, h = add_and_modulate(x, shift_3, scale_3, from_text, gate_2)
         return add_gated(x, self.ff(h, m["up"], m["down"]), gate_3)
-
-
-def use_fp8(model: nn.Module, device: torch.device) -> None:
-    """Off a GPU the arithmetic is emulated, which is slow and only good for trying a config."""
-    require(
-        device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9),
-        "FP8 needs a GPU of compute capability 8.9 or more, such as an H100. Leave out --config fp8.",
-    )
-    if not has_triton(device):
-        optional_import("torchao.float8", "fp8")
-    stacks = [stack for block in model.modules() if isinstance(block, Block) for stack in block.stacks().items()]
-    # The other products are too small to repay their casts.
-    layers = [layer for name, layers in stacks if name not in Block.SMALL + Block.ON_TEXT for layer in layers]
-    aligned = [layer for layer in layers if layer.in_features % ALIGNMENT == layer.out_features % ALIGNMENT == 0]
-    require(aligned, "FP8 needs a CosmosDiT whose widths are multiples of 16. Leave out --config fp8.")
-    for layer in aligned:
-        layer.fp8 = True
 
 
 class TimeEmbedding(nn.Module):

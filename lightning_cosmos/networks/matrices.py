@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_cosmos.kernels.float8 import Float8
-from lightning_cosmos.networks.fp8 import Float8FeedForward, Float8Linear, cast_weight
+from lightning_cosmos.networks.float8_layers import Float8FeedForward, Float8Linear, cast_weight
 
 
 class Matrix(NamedTuple):

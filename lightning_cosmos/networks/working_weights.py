@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_cosmos.kernels.dispatch import fuses
 from lightning_cosmos.kernels.float8 import Float8
-from lightning_cosmos.networks.fp8 import cast_weight
+from lightning_cosmos.networks.float8_layers import cast_weight
 from lightning_cosmos.networks.layers import Block
 from lightning_cosmos.networks.matrices import Matrix, stack, wants_float8
 

@@ -12,7 +12,7 @@ from lightning_cosmos.kernels.head_norm import normalise_heads, normalise_heads_
 from lightning_cosmos.kernels.modulation import add_and_modulate, add_and_modulate_torch
 from lightning_cosmos.networks import CosmosDiT
 from lightning_cosmos.networks.block_graphs import BlockGraphs
-from lightning_cosmos.networks.layers import use_fp8
+from lightning_cosmos.networks.fp8 import use_fp8
 from lightning_cosmos.networks.working_weights import WorkingWeights
 from lightning_cosmos.parallel.blocks import BlockForward
 

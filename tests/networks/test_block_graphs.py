@@ -1,5 +1,6 @@
 """The bookkeeping around CUDA graphs, on a CPU. `test_gpu.py` runs real ones."""
 
+import weakref
 from contextlib import contextmanager, nullcontext
 from unittest.mock import Mock
 
@@ -8,11 +9,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lightning_cosmos import InputError
+from lightning_cosmos import InputError, build
 from lightning_cosmos.modules import weight_lender
 from lightning_cosmos.networks import CosmosDiT
 from lightning_cosmos.networks.block_graphs import BlockGraphs
-from tests.runs import assert_same_run, fit, on_ranks
+from tests.runs import assert_same_run, fit, on_ranks, options
 
 SETTINGS = {"trainer.precision": "bf16-mixed", "data.batch_size": 2, "data.image_fraction": 0.5}
 SETTINGS |= {"model.net.attention_head_dim": 16, "trainer.max_steps": 8, "validation.every_n": 5}
@@ -70,8 +71,9 @@ def use_tapes(monkeypatch):
 
     tapes = []
     replacements = {"CUDAGraph": Tape, "graph": capture, "stream": nullcontext}
-    for name in (*replacements, "Stream", "current_stream", "graph_pool_handle"):
+    for name in (*replacements, "current_device", "current_stream", "graph_pool_handle"):
         monkeypatch.setattr(torch.cuda, name, replacements.get(name, Mock))
+    monkeypatch.setattr("lightning_cosmos.networks.block_graphs._capture_stream", lambda device: Mock())
     monkeypatch.setattr(BlockGraphs, "_record", record_and_spoil)
     monkeypatch.setattr(weight_lender, "_has_graphs", lambda device: True)
     monkeypatch.setattr(Tape, "replays", 0)
@@ -112,6 +114,20 @@ def test_a_pass_whose_activations_were_overwritten_is_refused(monkeypatch, twice
         loss.backward(retain_graph=True)
     with pytest.raises(InputError, match="one forward and one backward"):
         loss.backward()
+
+
+def test_their_memory_is_free_for_validation_and_for_previews(tmp_path, monkeypatch):
+    use_tapes(monkeypatch)
+    trainer, model, data = build("quickstart", options(tmp_path, SETTINGS | {"model.cuda_graphs": True}))
+    graphs, alive = weakref.WeakSet(), []
+
+    def look(net, inputs):
+        graphs.update([net.block_runner] if net.block_runner else [])
+        alive.append((net.training, len(graphs)))
+
+    model.net.register_forward_pre_hook(look)
+    trainer.fit(model, datamodule=data)
+    assert set(alive) == {(True, 1), (False, 0)} and not graphs
 
 
 def test_a_run_that_cannot_use_them_says_so_once(tmp_path, capsys):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_cosmos.networks.fp8 import cast_weight
+from lightning_cosmos.networks.float8_layers import cast_weight
 from lightning_cosmos.networks.matrices import Matrix, in_float8
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
