@@ -93,7 +93,7 @@ def test_cuda_graphs_change_nothing_and_need_no_sync(tmp_path, monkeypatch, over
     changes = ON_GPU | {"trainer.devices": 1, "trainer.precision": "bf16-mixed", "trainer.accumulate_grad_batches": 2}
     changes |= {"model.net.attention_head_dim": 64, "model.optimizer.eps": 1e-3, "trainer.max_steps": 25}
     changes |= {"trainer.log_every_n_steps": 10, "validation.every_n": 20, "checkpoint.every_n": 20}
-    changes |= {"data.image_fraction": 0 if "fp8" in overlays else 0.5}
+    changes |= {"data.image_fraction": 0.5}
     fit(tmp_path / "plain", changes, configs=overlays)
 
     replays, replay = [], torch.cuda.CUDAGraph.replay
