@@ -37,6 +37,7 @@ def peer(*args: Any, **kwargs: Any) -> Result:
 
 
 FP8 = {"model.fp8": True}
+BATCH_OF_8 = {"data.batch_size": 8, "trainer.accumulate_grad_batches": 4}
 RECOMPUTE_ALL = {"model.activation_checkpointing": True}
 
 # Each case, and the peer that it is compared with.
@@ -45,6 +46,7 @@ CASES: dict[str, tuple[Callable[[], Result], str | None]] = {
     "diffusers": (lambda: peer(REFERENCE, 5, 6, compile=True, checkpointing=False, lora=False), None),
     "reference": (lambda: time_fit(REFERENCE, {}), "diffusers"),
     "fp8": (lambda: time_fit(REFERENCE, FP8), "diffusers"),
+    "fp8-batch-8": (lambda: time_fit(REFERENCE, FP8 | BATCH_OF_8), "diffusers"),
     "ddp": (lambda: time_fit(REFERENCE, {"config": "ddp", "trainer.devices": 1}), "diffusers"),
     "short-captions": (lambda: time_fit(SHORT_CAPTIONS, {}), None),
     "long-diffusers": (lambda: peer(LONG_CLIP, 1, 1, compile=True, checkpointing=True, lora=True), None),
