@@ -31,6 +31,7 @@ class BlockGraphs:
     def weights_changed(self) -> None:
         self._rounded = False
 
+    @torch.compiler.disable
     def run(self, blocks: Sequence[Block], *inputs: Tensor) -> Tensor:
         if not self._stand_ins or any(_has_moved(*pair) for pair in self._stand_ins.items()):
             self._bind(blocks)

@@ -162,7 +162,8 @@ class CosmosDiT(nn.Module):
             x.requires_grad_()  # under LoRA, so that the first block shares the others' compiled graph
         final_modulation = self.norm_out(time, shared)
         conditions = (text, text_lengths(text), time, shared, rope)
-        if self.block_runner is not None and torch.is_grad_enabled():
+        # Someone who compiles the whole model wants the blocks in that graph.
+        if self.block_runner is not None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
             x = self.block_runner.run(list(self.transformer_blocks), x, *conditions)
         else:
             for block in self.transformer_blocks:

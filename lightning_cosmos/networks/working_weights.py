@@ -39,6 +39,7 @@ class WorkingWeights:
     def weights_changed(self) -> None:
         self._stacks = {}
 
+    @torch.compiler.disable  # traced, it would add to the gradients that existed in the forward pass
     def run(self, blocks: Sequence[Block], x: Tensor, text: Tensor, *rest: Tensor) -> Tensor:
         for block in blocks:  # one at a time, so that its gradients follow its backward pass, for DDP to overlap
             x = block(x, text, *rest, self._matrices(block, x, text))

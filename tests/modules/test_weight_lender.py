@@ -69,6 +69,37 @@ def test_copies_outlive_neither_an_update_nor_a_failed_run(tmp_path, roundings):
     assert len(roundings) == 7 * STACKS
 
 
+@pytest.mark.parametrize("compiled", ["module", "net", "runner", "blocks"])
+def test_compiling_any_part_loses_no_gradient(tmp_path, monkeypatch, compiled):
+    def gradients(compiled):
+        settings = ACCUMULATING | {"trainer.max_steps": 3, "validation": None, "data.image_fraction": 0}
+        trainer, model, data = build("quickstart", options(tmp_path / str(compiled), settings))
+        seen = []
+        model.on_before_optimizer_step = lambda _: seen.extend(p.grad.flatten().clone() for p in model.parameters())
+        if compiled == "net":
+            model.net.compile(backend=backend)
+        if compiled == "runner":  # as when the compiler gives up on the network's frame, and goes on inside it
+            run = working_weights.WorkingWeights.run
+            monkeypatch.setattr(
+                working_weights.WorkingWeights, "run", torch.compile(lambda *a: run(*a), backend=backend)
+            )
+        for block in model.net.transformer_blocks if compiled == "blocks" else ():
+            block.compile(backend=backend)
+        trainer.fit(torch.compile(model, backend=backend) if compiled == "module" else model, datamodule=data)
+        return torch.cat(seen)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    graphs, expected = [], gradients(None)
+    try:
+        assert (gradients(compiled) - expected).norm() < 1e-3 * expected.norm()
+    finally:
+        torch.compiler.reset()
+    assert bool(graphs) == (compiled != "runner")
+
+
 def gradients_under_ddp(folder):
     class Look(Callback):
         def on_before_optimizer_step(self, trainer, pl_module, optimizer):
