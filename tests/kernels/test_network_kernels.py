@@ -137,6 +137,7 @@ def test_a_float8_cast_hides_no_fault_and_takes_zeros(fault):
     "compile, recompute, runner, fp8",
     [
         (False, False, None, False),
+        (True, False, None, False),
         (False, "selective", None, False),
         (False, False, WorkingWeights, False),
         (False, False, BlockGraphs, False),

@@ -46,4 +46,5 @@ def test_layers_follow_float64_for_any_number_of_tokens(tokens, layers, frozen, 
     exact = inputs[0].double() @ inputs[1].double().T
     if layers == 2:
         exact = F.gelu(exact) @ inputs[2].double().T
-    assert all(0.01 < error < 0.12 for error in errors(ours(*inputs), exact, inputs))  # rounded to 8 bits, and no worse
+    limit = 0.1 if layers == 1 else 0.12  # rounded to 8 bits, once or twice, and no worse
+    assert all(0.01 < error < limit for error in errors(ours(*inputs), exact, inputs))
