@@ -48,7 +48,7 @@ CASES: dict[str, tuple[Callable[[], Result], str | None]] = {
     "fp8": (lambda: time_fit(REFERENCE, FP8), "diffusers"),
     "fp8-batch-8": (lambda: time_fit(REFERENCE, FP8 | BATCH_OF_8), "diffusers"),
     "ddp": (lambda: time_fit(REFERENCE, {"config": "ddp", "trainer.devices": 1}), "diffusers"),
-    "short-captions": (lambda: time_fit(SHORT_CAPTIONS, {}), None),
+    "short-captions": (lambda: time_fit(SHORT_CAPTIONS, {}), "diffusers"),
     "long-diffusers": (lambda: peer(LONG_CLIP, 1, 1, compile=True, checkpointing=True, lora=True), None),
     "long": (lambda: time_fit(LONG_CLIP, {}, window=2, windows=2), "long-diffusers"),
     "long-recompute": (lambda: time_fit(LONG_CLIP, RECOMPUTE_ALL, window=2, windows=2), "long-diffusers"),
@@ -71,10 +71,12 @@ def main() -> None:
         else:
             print(name, results[name], file=sys.stderr)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    print("| Case | samples/s | x peer | GiB active | reserved | MFU | data wait | first step, s |\n" + "|-" * 8 + "|")
+    print("| Case | samples/s | x peer | x eager | GiB active | reserved | MFU | data wait | first step, s |")
+    print("|-" * 9 + "|")
     for name, result in results.items():
-        rival = results.get(CASES[name][1] or "")
-        ratio = f"{result.samples_per_sec / rival.samples_per_sec:.2f}" if rival else ""
+        compiled = CASES[name][1]
+        rivals = (results.get(compiled or ""), results.get(f"eager-{compiled}"))
+        ratio = " | ".join(f"{result.samples_per_sec / rival.samples_per_sec:.3f}" if rival else "" for rival in rivals)
         figures = f"{result.active_gib:.1f} | {result.reserved_gib:.1f} | {result.mfu:.1%} | {result.data_share:.2%}"
         figures += f" | {result.first_step_seconds:.0f}"
         print(f"| {name} | {result.samples_per_sec:.4g} | {ratio} | {figures} |".replace("nan%", "").replace("nan", ""))
