@@ -27,36 +27,42 @@ def _store(tokens, sample, start, head, tile):
 
 
 @triton.jit
-def _scores(q, k, factor, start, L: tl.constexpr, N: tl.constexpr):
+def _rows(sample, head, first, padded, TILE: tl.constexpr):
+    """Where a tile's queries have their statistics."""
+    return (sample * tl.num_programs(1) + head).to(tl.int64) * padded + first + tl.arange(0, TILE)
+
+
+@triton.jit
+def _scores(q, k, factor, start, L: tl.constexpr, TILE: tl.constexpr):
     """In units of log 2."""
     scores = tl.dot(q, k.T) * factor[:, None]
-    if L % N != 0:
-        scores = tl.where(start + tl.arange(0, N)[None, :] < L, scores, -float("inf"))
+    if L % TILE != 0:
+        scores = tl.where(start + tl.arange(0, TILE)[None, :] < L, scores, -float("inf"))
     return scores
 
 
 @triton.jit
 def _forward(
     queries, keys, values, lengths, out, factors, log_sums, padded, eps,
-    L: tl.constexpr, E: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    L: tl.constexpr, E: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    first, head, sample = tl.program_id(0) * M, tl.program_id(1), tl.program_id(2)
+    first, head, sample = tl.program_id(0) * TILE, tl.program_id(1), tl.program_id(2)
     q = _tile(queries, sample, first, head)
     wide = q.to(tl.float32)
     factor = tl.rsqrt(tl.sum(wide * wide, 1) + E * eps) / _LN_2  # the RMS norm and 1 / sqrt(E) in one
-    end = tl.cdiv(tl.load(lengths + sample), N) * N
+    end = tl.cdiv(tl.load(lengths + sample), TILE) * TILE
     skipped = tl.maximum(L - end, 0)  # each has a score of 0 and a value of 0
-    peak = tl.zeros([M], tl.float32) + tl.where(skipped > 0, 0.0, -float("inf"))
-    total = tl.zeros([M], tl.float32) + skipped
-    attended = tl.zeros([M, E], tl.float32)
-    for start in range(0, end, N):
-        scores = _scores(q, _tile(keys, sample, start, head), factor, start, L, N)
+    peak = tl.zeros([TILE], tl.float32) + tl.where(skipped > 0, 0.0, -float("inf"))
+    total = tl.zeros([TILE], tl.float32) + skipped
+    attended = tl.zeros([TILE, E], tl.float32)
+    for start in range(0, end, TILE):
+        scores = _scores(q, _tile(keys, sample, start, head), factor, start, L, TILE)
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
         peak, total = higher, total * shrink + tl.sum(weights, 1)
         attended = tl.dot(weights.to(q.dtype), _tile(values, sample, start, head), attended * shrink[:, None])
     _store(out, sample, first, head, attended * (1 / total)[:, None])
-    rows = (sample * tl.num_programs(1) + head).to(tl.int64) * padded + first + tl.arange(0, M)
+    rows = _rows(sample, head, first, padded, TILE)
     tl.store(factors + rows, factor)
     tl.store(log_sums + rows, peak + tl.log2(total))
 
@@ -64,18 +70,18 @@ def _forward(
 @triton.jit
 def _query_backward(
     d_out, queries, keys, values, lengths, factors, log_sums, deltas, out, d_queries, padded,
-    L: tl.constexpr, E: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    L: tl.constexpr, E: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    first, head, sample = tl.program_id(0) * M, tl.program_id(1), tl.program_id(2)
-    rows = (sample * tl.num_programs(1) + head).to(tl.int64) * padded + first + tl.arange(0, M)
+    first, head, sample = tl.program_id(0) * TILE, tl.program_id(1), tl.program_id(2)
+    rows = _rows(sample, head, first, padded, TILE)
     q, incoming = _tile(queries, sample, first, head), _tile(d_out, sample, first, head)
     delta = tl.sum(incoming.to(tl.float32) * _tile(out, sample, first, head).to(tl.float32), 1)
     tl.store(deltas + rows, delta)
     factor, log_sum = tl.load(factors + rows), tl.load(log_sums + rows)
-    gradient = tl.zeros([M, E], tl.float32)
-    for start in range(0, tl.load(lengths + sample), N):
+    gradient = tl.zeros([TILE, E], tl.float32)
+    for start in range(0, tl.load(lengths + sample), TILE):
         k = _tile(keys, sample, start, head)
-        weights = tl.exp2(_scores(q, k, factor, start, L, N) - log_sum[:, None])
+        weights = tl.exp2(_scores(q, k, factor, start, L, TILE) - log_sum[:, None])
         d_scores = weights * (tl.dot(incoming, _tile(values, sample, start, head).T) - delta[:, None])
         gradient = tl.dot(d_scores.to(q.dtype), k, gradient)
     inverse = (factor * _LN_2)[:, None]
@@ -86,27 +92,23 @@ def _query_backward(
 @triton.jit
 def _key_backward(
     d_out, queries, keys, values, lengths, factors, log_sums, deltas, d_keys, d_values, padded, run,
-    L: tl.constexpr, E: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    L: tl.constexpr, E: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    tiles: tl.constexpr = (L + N - 1) // N
-    first, part, head, sample = (
-        tl.program_id(0) % tiles * N,
-        tl.program_id(0) // tiles,
-        tl.program_id(1),
-        tl.program_id(2),
-    )
+    tiles: tl.constexpr = (L + TILE - 1) // TILE
+    first, part = tl.program_id(0) % tiles * TILE, tl.program_id(0) // tiles
+    head, sample = tl.program_id(1), tl.program_id(2)
     k, v = _tile(keys, sample, first, head), _tile(values, sample, first, head)
-    d_k, d_v = tl.zeros([N, E], tl.float32), tl.zeros([N, E], tl.float32)
+    d_k, d_v = tl.zeros([TILE, E], tl.float32), tl.zeros([TILE, E], tl.float32)
     length = tl.load(lengths + sample)
-    for start in range(part * run, tl.where(first < length, tl.minimum((part + 1) * run, padded), 0), M):
-        rows = (sample * tl.num_programs(1) + head).to(tl.int64) * padded + tl.multiple_of(start, M) + tl.arange(0, M)
+    for start in range(part * run, tl.where(first < length, tl.minimum((part + 1) * run, padded), 0), TILE):
+        rows = _rows(sample, head, tl.multiple_of(start, TILE), padded, TILE)
         q, incoming = _tile(queries, sample, start, head), _tile(d_out, sample, start, head)
         factor = tl.load(factors + rows)[None, :]
         weights = tl.exp2(tl.dot(k, q.T) * factor - tl.load(log_sums + rows)[None, :])
         d_v = tl.dot(weights.to(q.dtype), incoming, d_v)
         d_scores = weights * (tl.dot(v, incoming.T) - tl.load(deltas + rows)[None, :])
         d_k = tl.dot((d_scores * factor).to(q.dtype), q, d_k)
-    real = first + tl.arange(0, N)[:, None] < length
+    real = first + tl.arange(0, TILE)[:, None] < length
     _store(d_keys, part * tl.num_programs(2) + sample, first, head, tl.where(real, d_k * _LN_2, 0.0))
     _store(d_values, part * tl.num_programs(2) + sample, first, head, tl.where(real, d_v, 0.0))
 
@@ -122,7 +124,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, eps: float, out: T
     (B, L, H, E), padded = k.shape, statistics.shape[3]
     arguments = (*map(_tiled, (q, k, v)), lengths, _tiled(out), *statistics.unbind(), padded, eps)
     with torch.cuda.device_of(q):
-        _forward[(padded // TILE, H, B)](*arguments, L, E, TILE, TILE, num_stages=3)
+        _forward[(padded // TILE, H, B)](*arguments, L, E, TILE, num_stages=3)
 
 
 def backward(
@@ -135,7 +137,7 @@ def backward(
     key_tiles = ceil_div(L, TILE)
     parts = max(1, min(1056 // (key_tiles * H * B), padded // 1024))
     sums = [k.new_empty((parts * B, L, H, E), dtype=k.dtype if parts == 1 else torch.float32) for _ in "kv"]
-    run, sizes = ceil_div(padded, parts * TILE) * TILE, (L, E, TILE, TILE)
+    run, sizes = ceil_div(padded, parts * TILE) * TILE, (L, E, TILE)
     with torch.cuda.device_of(q):
         _query_backward[(padded // TILE, H, B)](*known, _tiled(out), _tiled(d_q), padded, *sizes, num_stages=2)
         _key_backward[(key_tiles * parts, H, B)](*known, *map(_tiled, sums), padded, run, *sizes, num_stages=2)

@@ -7,7 +7,7 @@ once, but always on the same addresses: so weights, gradients and activations ke
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,16 @@ from lightning_cosmos.networks.layers import Block
 from lightning_cosmos.networks.working_weights import WorkingWeights
 
 
+class _Recording(NamedTuple):
+    """The graphs for one shape, and the tensors that they read and write."""
+
+    inputs: list[Tensor]
+    forward: torch.cuda.CUDAGraph
+    output: Tensor
+    d_output: Tensor
+    backward: list[torch.cuda.CUDAGraph]
+
+
 class BlockGraphs:
     """Runs blocks as `WorkingWeights` does. Call `weights_changed` after an update. Dropping it frees its memory."""
 
@@ -24,7 +34,6 @@ class BlockGraphs:
         self._stream = _capture_stream(torch.cuda.current_device())
         self._stand_ins: dict[Tensor, Tensor] = {}  # they share the weights' memory, and own the gradients'
         self._recordings: dict[tuple, _Recording] = {}
-        self._rounding: torch.cuda.CUDAGraph | None = None
         self._rounded = False
         self.awaited: tuple[object, int] | None = None  # the forward pass, and the block, whose backward pass is next
 
@@ -34,11 +43,11 @@ class BlockGraphs:
     @torch.compiler.disable
     def run(self, blocks: Sequence[Block], *inputs: Tensor) -> Tensor:
         if not self._stand_ins or any(_has_moved(*pair) for pair in self._stand_ins.items()):
-            self._bind(blocks)
+            self._bind(blocks, inputs[0].dtype)
         key = tuple((tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in inputs)
         if key not in self._recordings:
             self._record(key, blocks, inputs)
-        if self._rounding is not None and not self._rounded:
+        if not self._rounded:
             self._rounding.replay()
             self._rounded = True
         recording, ticket = self._recordings[key], object()
@@ -48,14 +57,19 @@ class BlockGraphs:
         self.awaited = (ticket, len(blocks) - 1)
         return x
 
-    def _bind(self, blocks: Sequence[Block]) -> None:
+    def _bind(self, blocks: Sequence[Block], dtype: torch.dtype) -> None:
         """Gradients stay where they are, which under DDP is in its buckets."""
-        self._recordings, self._rounding, self._stand_ins = {}, None, {}
+        self._recordings, self._stand_ins, self._rounded = {}, {}, False
         self._weights = [list(block.parameters()) for block in blocks]
         for weight in (weight for weights in self._weights for weight in weights):
             stand_in = self._stand_ins[weight] = weight.detach().requires_grad_()
             stand_in.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.detach()
         self._working = WorkingWeights(self._stand_ins)
+        WorkingWeights().round(blocks[0], dtype)  # compiling its kernels cannot be captured
+        with self._capturing() as rounding:
+            for block in blocks:
+                self._working.round(block, dtype)
+        self._rounding = rounding  # only now, as the one before may not be destroyed during a capture
 
     @contextmanager
     def _capturing(self, pool: Any = None) -> Iterator[torch.cuda.CUDAGraph]:
@@ -69,19 +83,13 @@ class BlockGraphs:
         if all(examples[0].numel() > other.output.numel() for other in self._recordings.values()):
             self._recordings, self._pool = {}, torch.cuda.graph_pool_handle()
         self._warm_up(blocks[0], _leaves(examples))
-        if self._rounding is None:
-            with self._capturing() as self._rounding:
-                for block in blocks:
-                    self._working.round(block, examples[0].dtype)
-            self._rounded = False
-
         inputs, passes = _leaves(examples), []
         x, d_output = inputs[0], torch.zeros_like(inputs[0])
         with self._capturing(self._pool) as forward:
             for block in blocks:
                 passes.append((x, self._working.run([block], x, *inputs[1:])))
                 x = passes[-1][1].detach().requires_grad_()
-        recording = _Recording(inputs, forward, x.detach(), d_output)
+        recording = _Recording(inputs, forward, x.detach(), d_output, backward=[])
         while passes:  # a graph for each block, so that DDP reduces one's gradients while the next is computed
             x, output = passes.pop()
             with self._capturing(self._pool) as backward:
@@ -104,14 +112,6 @@ class BlockGraphs:
         if weight.grad is not None and weight.grad.data_ptr() == total.data_ptr():
             return None
         return total.zero_().detach()
-
-
-class _Recording:
-    """The graphs for one shape, and the tensors that they read and write."""
-
-    def __init__(self, inputs: list[Tensor], forward: torch.cuda.CUDAGraph, output: Tensor, d_output: Tensor) -> None:
-        self.inputs, self.forward, self.output, self.d_output = inputs, forward, output, d_output
-        self.backward: list[torch.cuda.CUDAGraph] = []
 
 
 class _Forward(torch.autograd.Function):
