@@ -68,6 +68,7 @@ _NOISE = (
     ".*LeafSpec.*",
     ".*GPU available but not used.*",
     ".*`max_epochs` was not set.*",
+    ".*AccumulateGrad node's stream does not match.*",  # Lightning builds DDP on a stream of its own
 )
 
 

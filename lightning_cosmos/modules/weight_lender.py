@@ -70,17 +70,18 @@ class WeightLender:
 
     def _begin_update(self, module: Any) -> None:
         graphs = module.cuda_graphs and _has_graphs(module.device)
+        passed_over = isinstance(self._runner, BlockGraphs) and self._runner.awaited is None
         if not (graphs or module.trainer.accumulate_grad_batches > 1) or not _can_borrow(module):
             self._runner = None
         elif self._runner is None:
             self._runner = BlockGraphs() if graphs else WorkingWeights()
         else:
             self._runner.weights_changed()
-        if module.cuda_graphs and not isinstance(self._runner, BlockGraphs) and not self._explained:
+        if module.cuda_graphs and (passed_over or not isinstance(self._runner, BlockGraphs)) and not self._explained:
             self._explained = True
             log.info(
                 "cuda_graphs is not used: it needs all blocks of a CosmosDiT to train on a GPU in mixed precision, "
-                "without FSDP, recomputation or hooks on weights."
+                "without FSDP, recomputation, hooks on weights, or torch.compile around the whole network."
             )
 
 

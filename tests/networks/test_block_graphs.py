@@ -133,3 +133,18 @@ def test_their_memory_is_free_for_validation_and_for_previews(tmp_path, monkeypa
 def test_a_run_that_cannot_use_them_says_so_once(tmp_path, capsys):
     fit(tmp_path, {"model.cuda_graphs": True})
     assert capsys.readouterr().out.count("cuda_graphs is not used") == 1
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_so_does_one_whose_whole_network_is_compiled(tmp_path, monkeypatch, capsys, compiled):
+    use_tapes(monkeypatch)
+    settings = SETTINGS | {"model.cuda_graphs": True, "trainer.max_steps": 3, "data.image_fraction": 0}
+    trainer, model, data = build("quickstart", options(tmp_path, settings | {"validation": None, "preview": None}))
+    if compiled:
+        model.net.compile(backend="eager")
+    try:
+        trainer.fit(model, datamodule=data)
+    finally:
+        torch.compiler.reset()
+    assert capsys.readouterr().out.count("cuda_graphs is not used") == compiled
+    assert bool(Tape.replays) != compiled
