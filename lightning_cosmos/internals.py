@@ -1,14 +1,18 @@
 """Every use of Lightning's and torch's private parts. The tests of internals and of positions notice a change."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import FSDPStrategy, Strategy
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
+
+if TYPE_CHECKING:  # `networks` uses this module, and imports no Lightning
+    from lightning.pytorch import LightningModule, Trainer
+    from lightning.pytorch.strategies import Strategy
 
 RECOMPUTE_LOGGER = "torch._higher_order_ops.wrap"  # warns about every compiled selective recomputation
 
@@ -23,7 +27,7 @@ def cluster_environment(trainer: Trainer) -> Any:
 
 
 def saves_fsdp1_shards(strategy: Strategy) -> bool:
-    return isinstance(strategy, FSDPStrategy) and strategy._state_dict_type == "sharded"
+    return getattr(strategy, "_state_dict_type", None) == "sharded"
 
 
 def run_validation(trainer: Trainer) -> None:
@@ -165,6 +169,28 @@ def unscale_once(scaler: Any, optimizer: Optimizer) -> None:
 def is_accumulating(trainer: Trainer) -> bool:
     """Whether another micro-batch follows this one before the optimizer steps."""
     return trainer.fit_loop._should_accumulate()
+
+
+def micro_batch(trainer: Trainer) -> int:
+    """The present training batch's place in its update."""
+    return trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches
+
+
+def backward_fills_all_gradients() -> bool:
+    """Inside a backward pass. It does not in `torch.autograd.grad`, nor in `backward(inputs=...)`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def times_written(tensor: Tensor) -> int:
+    """Writes through `.data` are not counted."""
+    return tensor._version
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(
+        part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks
+        for part in module.modules()
+    )
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:

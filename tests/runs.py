@@ -15,6 +15,8 @@ import torch
 from lightning_cosmos.checkpoints import load_checkpoint
 from lightning_cosmos.cli.main import main
 from lightning_cosmos.loggers import load_metrics
+from lightning_cosmos.modules import export_run
+from lightning_cosmos.networks import CosmosDiT
 
 REPOSITORY = Path(__file__).parent.parent
 SMALL = {
@@ -131,6 +133,11 @@ def assert_same_run(actual, expected, tolerance=0.0):
     assert counted.items() <= column(actual, "sample_counter").items()
     validated, reference = column(actual, "val/loss"), column(expected, "val/loss")
     torch.testing.assert_close({step: validated[step] for step in reference}, reference, **close)
+
+
+def assert_exports_its_average(run):
+    exported = CosmosDiT.from_pretrained(export_run(run, run / "export")).state_dict(prefix="net.")
+    torch.testing.assert_close(dict(exported), dict(load_checkpoint(run)["ema_state_dict"]), rtol=0, atol=0)
 
 
 def on_ranks(count, function, *args):

@@ -19,9 +19,9 @@ from lightning_cosmos.callbacks import (
     PowerEMA,
 )
 from lightning_cosmos.checkpoints import find_checkpoint, load_checkpoint
-from lightning_cosmos.modules.weight_lender import WeightLender
+from lightning_cosmos.modules import weight_lender
 from lightning_cosmos.networks import working_weights
-from tests.runs import assert_same_run, column, fit, free_port, options
+from tests.runs import assert_exports_its_average, assert_same_run, column, fit, free_port, options
 from tests.toy import Batches, Toy, flat_weights, make_trainer, toy_loader
 
 pytestmark = pytest.mark.gpu
@@ -47,9 +47,11 @@ class ForbidSync(Callback):
 
 
 @pytest.mark.parametrize("precision, objective", [("bf16-mixed", "EDM"), ("16-mixed", "RectifiedFlow")])
-def test_no_host_sync_between_logging_steps(tmp_path, precision, objective):
+def test_no_host_sync_between_logging_steps(tmp_path, monkeypatch, precision, objective):
+    monkeypatch.setattr(weight_lender, "_has_graphs", lambda device: False)  # rounded weights alone
     changes = {"trainer.max_steps": 20, "trainer.log_every_n_steps": 10, "trainer.accumulate_grad_batches": 2}
     changes |= {"validation.every_n": 0, "checkpoint.every_n": 0, "grad_clip.clip_norm": 0.01}
+    changes |= {"model.cuda_graphs": True}
     changes |= {"trainer.precision": precision, "model.objective": f"lightning_cosmos.diffusion.{objective}"}
     trainer, model, data = build("quickstart", options(tmp_path, ON_GPU | changes))
     trainer.callbacks.insert(0, ForbidSync())
@@ -94,7 +96,9 @@ def test_cuda_graphs_change_nothing_and_need_no_sync(tmp_path, monkeypatch, over
     changes |= {"model.net.attention_head_dim": 64, "model.optimizer.eps": 1e-3, "trainer.max_steps": 25}
     changes |= {"trainer.log_every_n_steps": 10, "validation.every_n": 20, "checkpoint.every_n": 20}
     changes |= {"data.image_fraction": 0.5}
-    fit(tmp_path / "plain", changes, configs=overlays)
+    with monkeypatch.context() as patch:
+        patch.setattr(weight_lender, "_has_graphs", lambda device: False)
+        fit(tmp_path / "plain", changes | {"model.cuda_graphs": True}, configs=overlays)
 
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
@@ -105,6 +109,7 @@ def test_cuda_graphs_change_nothing_and_need_no_sync(tmp_path, monkeypatch, over
     trainer.fit(model, datamodule=data)
     assert len(replays) == 25 * (1 + 2 * 3)
     assert_same_run(tmp_path / "graphs", tmp_path / "plain", 1e-3)
+    assert_exports_its_average(tmp_path / "graphs")
 
 
 @pytest.mark.parametrize("graphs", [False, True])
@@ -113,7 +118,7 @@ def test_ddp_waits_for_gradients_that_are_added_in_place(tmp_path, monkeypatch, 
 
     def gradients(name, strategy):
         changes = ON_GPU | {"trainer.devices": 1, "trainer.precision": "bf16-mixed", "trainer.strategy": strategy}
-        changes |= {"trainer.accumulate_grad_batches": 2, "trainer.max_steps": 4, "model.cuda_graphs": graphs}
+        changes |= {"trainer.accumulate_grad_batches": 2, "trainer.max_steps": 4, "model.cuda_graphs": True}
         trainer, model, data = build("quickstart", options(tmp_path / name, changes | {"validation": None}))
         seen = []
         model.on_before_optimizer_step = lambda _: seen.extend(p.grad.flatten().clone() for p in model.parameters())
@@ -123,11 +128,12 @@ def test_ddp_waits_for_gradients_that_are_added_in_place(tmp_path, monkeypatch, 
     def slowly(function):
         return lambda *args: torch.cuda._sleep(5_000_000) or function(*args)
 
+    monkeypatch.setattr(weight_lender, "_has_graphs", lambda device: graphs)
     expected = gradients("single", "auto")
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", slowly(torch.cuda.CUDAGraph.replay))
     monkeypatch.setattr(working_weights, "_add_product", slowly(working_weights._add_product))
     assert (gradients("ddp", "ddp") - expected).norm() < 1e-3 * expected.norm()
-    monkeypatch.setattr(WeightLender, "_hold_back_reductions", lambda *args: None)  # the test does notice
+    monkeypatch.setattr(weight_lender.WeightLender, "_hold_back_reductions", lambda *args: None)  # the test does notice
     assert (gradients("unguarded", "ddp") - expected).norm() > 1e-2 * expected.norm()
 
 
@@ -145,6 +151,7 @@ def test_fsdp_computes_in_bf16_with_compiled_blocks(tmp_path):
     changes = ON_GPU | {"trainer.devices": 1, "data.image_fraction": 0, "model.net.meta_init": True}
     fit(tmp_path / "plain", changes)
     fit(tmp_path / "fsdp", changes | {"model.compile": True}, configs=["fsdp"])
+    assert_exports_its_average(tmp_path / "fsdp")
     assert column(tmp_path / "fsdp", "train/loss") == pytest.approx(column(tmp_path / "plain", "train/loss"), rel=0.03)
 
 

@@ -1,6 +1,7 @@
 """Notices when a private part of Lightning or torch that we lean on has changed.
 
-Validation, the loop's counters, unscaling and the allocator's history are pinned by what they do, in their own tests.
+Validation, the loop's counters, unscaling, hooks, autograd's state and the allocator's history are pinned by what they
+do, in their own tests.
 """
 
 import inspect

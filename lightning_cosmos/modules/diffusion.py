@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_cosmos import contracts, internals, sharding
 from lightning_cosmos.contracts import Batch, derive_seed
@@ -75,7 +76,7 @@ class DiffusionModule(CosmosModule):
         if lora is not None:
             lora.attach(net)
         self._base: str | None = None  # fingerprint of the frozen weights, while they are just the pretrained ones
-        self._batch_number = 0
+        self._validation_batch = 0
         self._weight_lender = WeightLender()
         self.clip_size: tuple[int, ...] | None = None  # frames, height and width in training, if known
 
@@ -94,7 +95,7 @@ class DiffusionModule(CosmosModule):
                     layer.weight.data = layer.weight.data.bfloat16()
 
     def cpu(self) -> Any:
-        self._weight_lender.drop()  # Lightning calls this however a run ends
+        self._weight_lender = WeightLender()  # Lightning calls this however a run ends
         return super().cpu()
 
     def train(self, mode: bool = True) -> Any:
@@ -208,17 +209,21 @@ class DiffusionModule(CosmosModule):
         if contracts.SAMPLE_SEED in batch:
             return batch[contracts.SAMPLE_SEED]
         place = ("train", self.global_step) if self.training else ("validate",)  # someone else's loader
-        return [
-            derive_seed(torch.initial_seed(), *place, self._batch_number, self.global_rank, i) for i in range(count)
-        ]
+        trainer = internals.attached_trainer(self)
+        number = internals.micro_batch(trainer) if trainer and trainer.training else self._validation_batch
+        return [derive_seed(torch.initial_seed(), *place, number, self.global_rank, i) for i in range(count)]
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor | Mapping[str, Tensor]:
-        self._batch_number = batch_idx % self.trainer.accumulate_grad_batches
         with self._weight_lender.lending(self):
             return self.loss(batch)
 
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
+        if self.cuda_graphs:  # here, as a subclass's `training_step` may leave ours out
+            self._weight_lender.explain_unused_graphs()
+        super().optimizer_zero_grad(epoch, batch_idx, optimizer)
+
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor | Mapping[str, Tensor]:
-        self._batch_number = batch_idx
+        self._validation_batch = batch_idx
         return self.loss(batch)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_cosmos import internals
 from lightning_cosmos.errors import require
 from lightning_cosmos.networks.layers import Block
 from lightning_cosmos.networks.working_weights import WorkingWeights
@@ -35,13 +36,18 @@ class BlockGraphs:
         self._stand_ins: dict[Tensor, Tensor] = {}  # they share the weights' memory, and own the gradients'
         self._recordings: dict[tuple, _Recording] = {}
         self._rounded = False
+        self._unrecorded = WorkingWeights()
+        self.bindings = 0  # each means recording all graphs again
         self.awaited: tuple[object, int] | None = None  # the forward pass, and the block, whose backward pass is next
 
     def weights_changed(self) -> None:
         self._rounded = False
+        self._unrecorded.weights_changed()
 
     @torch.compiler.disable
     def run(self, blocks: Sequence[Block], *inputs: Tensor) -> Tensor:
+        if any(internals.has_hooks(block) for block in blocks):  # a replay would not call them
+            return self._unrecorded.run(blocks, *inputs)
         if not self._stand_ins or any(_has_moved(*pair) for pair in self._stand_ins.items()):
             self._bind(blocks, inputs[0].dtype)
         key = tuple((tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in inputs)
@@ -60,10 +66,9 @@ class BlockGraphs:
     def _bind(self, blocks: Sequence[Block], dtype: torch.dtype) -> None:
         """Gradients stay where they are, which under DDP is in its buckets."""
         self._recordings, self._stand_ins, self._rounded = {}, {}, False
+        self.bindings += 1
         self._weights = [list(block.parameters()) for block in blocks]
-        for weight in (weight for weights in self._weights for weight in weights):
-            stand_in = self._stand_ins[weight] = weight.detach().requires_grad_()
-            stand_in.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.detach()
+        self._stand_ins = {weight: _stand_in(weight, weight.grad) for weights in self._weights for weight in weights}
         self._working = WorkingWeights(self._stand_ins)
         WorkingWeights().round(blocks[0], dtype)  # compiling its kernels cannot be captured
         with self._capturing() as rounding:
@@ -99,10 +104,11 @@ class BlockGraphs:
         self._recordings[key] = recording
 
     def _warm_up(self, block: Block, inputs: list[Tensor]) -> None:
-        """Compiling and tuning cannot be captured. This adds zeros to the gradients."""
+        """Compiling and tuning cannot be captured. This has gradients of its own, as the inputs may hold a NaN."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            output = WorkingWeights(self._stand_ins).run([block], *inputs)
+            stand_ins: dict[Tensor, Tensor] = {weight: _stand_in(weight, None) for weight in block.parameters()}
+            output = WorkingWeights(stand_ins).run([block], *inputs)
             _backpropagate(output, torch.zeros_like(output))
         torch.cuda.current_stream().wait_stream(self._stream)
 
@@ -143,9 +149,11 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_x: Tensor) -> tuple[Tensor | None, ...]:
+        plain = internals.backward_fills_all_gradients() and not torch.is_grad_enabled()
         require(
-            ctx.state and ctx.state[0].awaited == ctx.turn,
-            "cuda_graphs allows one forward and one backward pass through the network a step. Turn it off.",
+            plain and ctx.state and ctx.state[0].awaited == ctx.turn,
+            "cuda_graphs allows one forward and one backward pass through the network at a time, with no "
+            "torch.autograd.grad or second derivatives. Turn it off.",
         )
         (graphs, recording, weights), ctx.state, (ticket, index) = ctx.state, None, ctx.turn
         graphs.awaited = (ticket, index - 1)
@@ -160,6 +168,12 @@ class _Backward(torch.autograd.Function):
 def _capture_stream(device: int) -> torch.cuda.Stream:
     """Always the same one, as cuBLAS keeps a workspace for each stream that it has seen."""
     return torch.cuda.Stream(device)
+
+
+def _stand_in(weight: Tensor, gradient: Tensor | None) -> Tensor:
+    stand_in = weight.detach().requires_grad_()
+    stand_in.grad = torch.zeros_like(weight) if gradient is None else gradient.detach()
+    return stand_in
 
 
 def _has_moved(weight: Tensor, stand_in: Any) -> bool:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_cosmos.errors import require
 from lightning_cosmos.kernels.float8 import Float8
 from lightning_cosmos.networks.float8_layers import Float8FeedForward, Float8Linear, cast_weight
 
@@ -58,5 +59,6 @@ class _DeferredProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        require(not torch.is_grad_enabled(), "Second derivatives need `compile` and `cuda_graphs` turned off.")
         x, weight = ctx.saved_tensors
         return d_out @ weight if ctx.needs_input_grad[0] else None, None, d_out, x

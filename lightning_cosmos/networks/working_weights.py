@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_cosmos import internals
 from lightning_cosmos.kernels.dispatch import fuses
 from lightning_cosmos.kernels.float8 import Float8
 from lightning_cosmos.networks.float8_layers import cast_weight
@@ -110,17 +111,21 @@ class _Collect(torch.autograd.Function):
         return None, None, None, *gradients
 
 
-def _add(weight: Tensor, gradient: Tensor) -> Tensor | None:
-    if weight.grad is None:
+def _takes_addition(weight: Tensor) -> bool:
+    return weight.grad is not None and internals.backward_fills_all_gradients()
+
+
+def _add(weight: Any, gradient: Tensor) -> Tensor | None:
+    if not _takes_addition(weight):
         return gradient.to(weight.dtype)
     weight.grad.add_(gradient)
     return None
 
 
-def _add_product(weight: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+def _add_product(weight: Any, a: Tensor, b: Tensor) -> Tensor | None:
     if not fuses(a):
         return _add(weight, a @ b)
-    if weight.grad is None:
+    if not _takes_addition(weight):
         return torch.mm(a, b, out_dtype=weight.dtype)
     torch.addmm(weight.grad, a, b, out_dtype=weight.dtype, out=weight.grad)
     return None

@@ -11,6 +11,7 @@ from tests.runs import assert_same_run, column, fit, on_ranks, options
 
 ACCUMULATING = {"trainer.precision": "bf16-mixed", "trainer.accumulate_grad_batches": 3, "data.batch_size": 2}
 ACCUMULATING |= {"model.net.attention_head_dim": 16, "preview": None}
+ACCUMULATING |= {"model.cuda_graphs": True}  # a CPU has none, and goes on with rounded weights
 STACKS = 2 * 10  # of both blocks
 
 
@@ -34,12 +35,23 @@ def test_the_run_is_that_of_autocast(tmp_path, monkeypatch, roundings, fp8):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"model.lora.rank": 2}, {"model.activation_checkpointing": True}, {"trainer.accumulate_grad_batches": 1}],
+    [
+        {"model.lora.rank": 2},
+        {"model.activation_checkpointing": True},
+        {"trainer.accumulate_grad_batches": 1},
+        {"model.cuda_graphs": False},
+    ],
     ids=str,
 )
-def test_no_copies_are_kept_where_they_would_only_take_memory(tmp_path, roundings, changes):
+def test_no_copies_are_kept_unasked_or_where_they_would_only_take_memory(tmp_path, roundings, changes):
     fit(tmp_path, ACCUMULATING | {"trainer.max_steps": 2} | changes)
     assert column(tmp_path, "train/loss") and not roundings
+
+
+def test_compile_asks_for_them_too(tmp_path, roundings):
+    with torch.compiler.set_stance("force_eager"):
+        fit(tmp_path, ACCUMULATING | {"model.cuda_graphs": False, "model.compile": True})
+    assert len(roundings) == 6 * STACKS
 
 
 def test_a_hook_on_a_weight_sees_every_gradient(tmp_path):

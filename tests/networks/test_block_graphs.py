@@ -1,92 +1,30 @@
 """The bookkeeping around CUDA graphs, on a CPU. `test_gpu.py` runs real ones."""
 
 import weakref
-from contextlib import contextmanager, nullcontext
-from unittest.mock import Mock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from lightning_cosmos import InputError, build
-from lightning_cosmos.modules import weight_lender
 from lightning_cosmos.networks import CosmosDiT
 from lightning_cosmos.networks.block_graphs import BlockGraphs
-from tests.runs import assert_same_run, fit, on_ranks, options
+from tests.runs import assert_exports_its_average, assert_same_run, fit, on_ranks, options
+from tests.tapes import Tape, use_tapes
 
 SETTINGS = {"trainer.precision": "bf16-mixed", "data.batch_size": 2, "data.image_fraction": 0.5}
 SETTINGS |= {"model.net.attention_head_dim": 16, "trainer.max_steps": 8, "validation.every_n": 5}
 
 
-class Tape(TorchDispatchMode):
-    """Like a CUDA graph, it repeats operations on the tensors that it saw, and capturing leaves no usable result."""
-
-    replays = 0
-
-    def __init__(self):
-        super().__init__()
-        self.operations = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
-        if not operator.is_view and operator is not torch.ops.aten._unsafe_view.default:
-            self.operations.append((operator, [_alias(each) for each in args], kwargs or {}, _alias(result)))
-        return result
-
-    def spoil(self):
-        for operator, _, _, result in self.operations:
-            for tensor in [] if operator._schema.is_mutable else _tensors(result):
-                if tensor.is_floating_point():
-                    tensor.untyped_storage().fill_(255)
-
-    def replay(self):
-        Tape.replays += 1
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            for operator, args, kwargs, result in self.operations:
-                again = operator(*args, **kwargs)
-                for old, new in zip(_tensors(result), _tensors(again), strict=True):
-                    old.untyped_storage().copy_(new.untyped_storage())
-
-
-def _tensors(result):
-    return [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
-
-
-def _alias(value):
-    return value.data if isinstance(value, torch.Tensor) else value
-
-
-def use_tapes(monkeypatch):
-    @contextmanager
-    def capture(tape, **options):
-        with tape:
-            yield
-        tapes.append(tape)
-
-    def record_and_spoil(*args, record=BlockGraphs._record):
-        record(*args)
-        while tapes:
-            tapes.pop().spoil()
-
-    tapes = []
-    replacements = {"CUDAGraph": Tape, "graph": capture, "stream": nullcontext}
-    for name in (*replacements, "current_device", "current_stream", "graph_pool_handle"):
-        monkeypatch.setattr(torch.cuda, name, replacements.get(name, Mock))
-    monkeypatch.setattr("lightning_cosmos.networks.block_graphs._capture_stream", lambda device: Mock())
-    monkeypatch.setattr(BlockGraphs, "_record", record_and_spoil)
-    monkeypatch.setattr(weight_lender, "_has_graphs", lambda device: True)
-    monkeypatch.setattr(Tape, "replays", 0)
-
-
 @pytest.mark.parametrize("accumulation, fp8", [(1, False), (3, False), (2, True)])
-def test_a_run_with_images_video_and_validation_is_unchanged(tmp_path, monkeypatch, accumulation, fp8):
-    settings = SETTINGS | {"trainer.accumulate_grad_batches": accumulation, "model.fp8": fp8}
-    fit(tmp_path / "plain", settings)
+def test_a_run_with_images_video_validation_and_a_resume_is_unchanged(tmp_path, monkeypatch, accumulation, fp8):
+    settings = SETTINGS | {"trainer.accumulate_grad_batches": accumulation, "model.fp8": fp8, "model.cuda_graphs": True}
+    fit(tmp_path / "plain", settings)  # a CPU has no graphs, and goes on with rounded weights
     use_tapes(monkeypatch)
-    fit(tmp_path / "graphs", settings | {"model.cuda_graphs": True})
+    fit(tmp_path / "graphs", settings | {"trainer.max_steps": 2})
+    fit(tmp_path / "graphs", settings)
     assert Tape.replays == 8 * (1 + 3 * accumulation)  # the rounding; then the forward pass and two blocks' backward
     assert_same_run(tmp_path / "graphs", tmp_path / "plain")
+    assert_exports_its_average(tmp_path / "graphs")
 
 
 def runs_under_ddp(folder):
@@ -114,6 +52,28 @@ def test_a_pass_whose_activations_were_overwritten_is_refused(monkeypatch, twice
         loss.backward(retain_graph=True)
     with pytest.raises(InputError, match="one forward and one backward"):
         loss.backward()
+
+
+def test_warming_up_on_a_nan_spoils_no_gradient(monkeypatch):
+    use_tapes(monkeypatch)
+    monkeypatch.setattr(BlockGraphs, "_record", lambda graphs, key, blocks, inputs: graphs._warm_up(blocks[0], inputs))
+    net = CosmosDiT(num_attention_heads=1, attention_head_dim=16, num_layers=2, text_embed_dim=8, adaln_lora_dim=4)
+    inputs = (torch.randn(1, 16, 1, 4, 4), torch.ones(1), torch.randn(1, 3, 8))
+    net(*inputs).sum().backward()
+    before = [weight.grad.clone() for weight in net.transformer_blocks.parameters()]
+    net.block_runner = BlockGraphs()
+    with pytest.raises(KeyError):  # nothing was recorded: a tape, unlike a graph, would run while it records
+        net(inputs[0] * torch.nan, *inputs[1:])
+    torch.testing.assert_close([weight.grad for weight in net.transformer_blocks.parameters()], before)
+
+
+def test_they_are_given_up_when_every_step_records_them_again(tmp_path, monkeypatch, capsys):
+    settings = SETTINGS | {"validation.every_n": 1, "preview": None, "trainer.accumulate_grad_batches": 2}
+    fit(tmp_path / "plain", settings)
+    use_tapes(monkeypatch)
+    fit(tmp_path / "graphs", settings | {"model.cuda_graphs": True})
+    assert capsys.readouterr().out.count("cuda_graphs is") == 1 and Tape.replays == 3 * 7 + 4
+    assert_same_run(tmp_path / "graphs", tmp_path / "plain")
 
 
 def test_their_memory_is_free_for_validation_and_for_previews(tmp_path, monkeypatch):
