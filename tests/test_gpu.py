@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -135,6 +136,16 @@ def test_ddp_waits_for_gradients_that_are_added_in_place(tmp_path, monkeypatch, 
     assert (gradients("ddp", "ddp") - expected).norm() < 1e-3 * expected.norm()
     monkeypatch.setattr(weight_lender.WeightLender, "_hold_back_reductions", lambda *args: None)  # the test does notice
     assert (gradients("unguarded", "ddp") - expected).norm() > 1e-2 * expected.norm()
+
+
+def test_ddp_does_not_keep_the_graphs_after_a_run(tmp_path):
+    changes = ON_GPU | {"trainer.devices": 1, "trainer.precision": "bf16-mixed", "model.cuda_graphs": True}
+    changes |= {"validation": None, "preview": None}  # either would free them
+    trainer, model, data = build(["quickstart", "ddp"], options(tmp_path, changes))
+    runners = []
+    model.net.register_forward_pre_hook(lambda net, inputs: runners.append(weakref.ref(net.block_runner)))
+    trainer.fit(model, datamodule=data)
+    assert runners and not any(runner() for runner in runners)
 
 
 @pytest.mark.parametrize("overlay", ["ddp", "fsdp"])

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 SUFFIXES = (".mp4", ".gif", ".png")
 _SHORTEST_GIF_DELAY = 2  # centiseconds; browsers play anything shorter at 10 fps
+# x264's own choice of routines rounds differently on each processor, and with AVX-512 from one call to the next.
+_X264 = {"crf": "16", "x264-params": "cpu-independent=1"}
 
 
 def save_clip(clip: "Tensor", out: storage.Location, *, fps: float = 16.0) -> None:
@@ -74,7 +76,7 @@ def _encode_mp4(frames: np.ndarray, fps: float) -> bytes:
     frames = np.pad(frames, [(0, 0), (0, frames.shape[1] % 2), (0, frames.shape[2] % 2), (0, 0)], mode="edge")
     output = io.BytesIO()
     with av.open(output, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "16"})
+        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), _X264)
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuv420p"
         stream.thread_count = 1  # the bytes would depend on the number of cores

@@ -95,7 +95,9 @@ class DiffusionModule(CosmosModule):
                     layer.weight.data = layer.weight.data.bfloat16()
 
     def cpu(self) -> Any:
-        self._weight_lender = WeightLender()  # Lightning calls this however a run ends
+        """Lightning calls this however a run ends."""
+        self._weight_lender.drop()  # in case DDP's hooks, which refer to it, outlive the run
+        self._weight_lender = WeightLender()
         return super().cpu()
 
     def train(self, mode: bool = True) -> Any:

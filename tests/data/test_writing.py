@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageSequence
 
+from lightning_cosmos.data import writing
+from lightning_cosmos.data.shapes import COLOURS, DIRECTIONS, draw_clip
 from lightning_cosmos.data.writing import encode_media
 from lightning_cosmos.errors import InputError
 from tests.data.clips import decode_all, difference, numbered, numbers_of
@@ -22,6 +24,14 @@ def test_mp4_is_tagged_h264_that_keeps_the_picture(tmp_path):
     decoded = decode_all(path)[:, :95, :127]
     assert difference(decoded, frames) < 3
     assert difference(decoded[:, -8:], frames[:, -8:]) < 2
+
+
+def test_mp4_is_the_same_whatever_instructions_the_processor_has(monkeypatch):
+    random = np.random.RandomState(0)
+    clips = [draw_clip(colour, "disc", direction, 9, random) for colour in COLOURS for direction in DIRECTIONS]
+    files = [encode_media(clip, ".mp4", 8) for clip in clips]
+    monkeypatch.setitem(writing._X264, "x264-params", writing._X264["x264-params"] + ":asm=0")
+    assert files == [encode_media(clip, ".mp4", 8) for clip in clips]
 
 
 def test_gif_keeps_the_frames_and_the_speed():
