@@ -19,7 +19,7 @@ from benchmarks.workloads import REFERENCE, write_random_cache
 from lightning_cosmos import build
 from lightning_cosmos.loggers import load_metrics
 
-SAVE_AT = 100  # after the host buffers are made, as any save but a very early one is
+SAVE_AT = 40
 
 
 class StockSave(Callback):
