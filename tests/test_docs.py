@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.runs import REPOSITORY
+from tests.commands import REPOSITORY
 from tests.toy import Toy, toy_loader
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]

@@ -15,7 +15,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import FSDPStrategy
 
 from lightning_cosmos import internals
-from tests.runs import REPOSITORY
+from tests.commands import REPOSITORY
 from tests.toy import Toy, make_trainer, toy_loader
 
 

@@ -13,7 +13,7 @@ from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 from safetensors.torch import load_file
 
-from tests.runs import REPOSITORY, SMALL, column
+from tests.commands import REPOSITORY, SMALL, column
 
 NOTEBOOKS = REPOSITORY / "notebooks"
 # The notebooks set the length and the previews themselves.

@@ -7,7 +7,7 @@ from benchmarks.score_shapes import SCENES, judge, prediction_errors, unseen_cli
 from lightning_cosmos.data.media import read_frames
 from lightning_cosmos.data.shapes import BACKGROUND, write_world
 from lightning_cosmos.modules import DiffusionModule
-from tests.runs import fit
+from tests.commands import fit
 
 EMPTY_C111 = torch.tensor(BACKGROUND, dtype=torch.uint8).view(3, 1, 1, 1)
 

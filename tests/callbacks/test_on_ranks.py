@@ -24,7 +24,7 @@ from lightning_cosmos.callbacks import (
 )
 from lightning_cosmos.errors import InputError, RunError
 from lightning_cosmos.parallel import FSDP2Strategy
-from tests.runs import on_ranks, run_python
+from tests.commands import on_ranks, run_python
 from tests.toy import Batches, Scripted, Toy, make_trainer, scripted, toy_data, toy_loader
 
 pytestmark = pytest.mark.slow

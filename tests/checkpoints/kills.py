@@ -19,7 +19,7 @@ from lightning.pytorch import Callback
 
 from lightning_cosmos.checkpoints import format
 from lightning_cosmos.cli.main import main
-from tests.runs import LAYOUTS, arguments, assert_same_run, free_port
+from tests.commands import LAYOUTS, arguments, assert_same_run, free_port
 
 # When to strike: after so many micro-batches, writes into a checkpoint, or milliseconds of training.
 COUNTS = {"accumulation": (8, 10, 11, 13, 14), "save": range(1, 1500), "clock": range(1, 900)}

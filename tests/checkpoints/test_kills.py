@@ -6,7 +6,7 @@ import pytest
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints import load_checkpoint
 from tests.checkpoints.kills import command, kill_then_finish, run_job
-from tests.runs import arguments, assert_same_run, cosmos, started, wait_for
+from tests.commands import arguments, assert_same_run, cosmos, started, wait_for
 
 pytestmark = pytest.mark.slow
 STEPS = 12

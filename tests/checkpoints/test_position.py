@@ -14,7 +14,7 @@ from lightning_cosmos.callbacks import Checkpointer, LossRecord, Validation
 from lightning_cosmos.checkpoints import find_checkpoint
 from lightning_cosmos.loggers import JSONLLogger, load_metrics
 from tests.checkpoints.test_checkpointer import At, saved
-from tests.runs import on_ranks
+from tests.commands import on_ranks
 from tests.toy import FailAt, Toy, flat_weights, make_trainer, toy_data, toy_loader
 
 EPOCH = 5  # optimizer steps

@@ -18,7 +18,7 @@ from lightning_cosmos.cli.main import main
 from lightning_cosmos.diffusion import EDM
 from lightning_cosmos.loggers import load_metrics
 from tests.cli.post_training import cosmos, write_footage
-from tests.runs import REPOSITORY, arguments, column, fit, options
+from tests.commands import REPOSITORY, arguments, column, fit, options
 
 SHORT = {"trainer.max_steps": 2, "preview": None}
 

@@ -11,8 +11,8 @@ from lightning_cosmos.cli.main import main
 from lightning_cosmos.loggers import load_metrics
 from lightning_cosmos.modules import DiffusionModule
 from tests.checkpoints.test_files import flip
+from tests.commands import arguments, assert_same_run, column, fit, options
 from tests.footage import CLIPS, PHOTOS, footage
-from tests.runs import arguments, assert_same_run, column, fit, options
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.runs import REPOSITORY, arguments
+from tests.commands import REPOSITORY, arguments
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ from lightning_cosmos import storage
 from lightning_cosmos.checkpoints import load_checkpoint
 from lightning_cosmos.cli.main import main
 from lightning_cosmos.modules import DiffusionModule
-from tests.runs import arguments, assert_same_run, column, fit
+from tests.commands import arguments, assert_same_run, column, fit
 
 
 def added(name, **init_args):

@@ -12,7 +12,7 @@ from lightning_cosmos.cli.main import main
 from lightning_cosmos.errors import InputError
 from lightning_cosmos.loggers import load_metrics, plot_runs
 from lightning_cosmos.loggers.rows import encode, parts_folder
-from tests.runs import column, fit, run_python
+from tests.commands import column, fit, run_python
 
 CURVES = {
     "Training loss": "train/loss",

@@ -18,7 +18,7 @@ from lightning_cosmos.checkpoints import find_checkpoint, load_checkpoint
 from lightning_cosmos.loggers import load_metrics
 from lightning_cosmos.modules import DiffusionModule, export_run, load_module
 from lightning_cosmos.networks import CosmosDiT, LoRA
-from tests import runs, tiny_models
+from tests import commands, tiny_models
 from tests.cli.post_training import cosmos, fit, flags, losses, refusal, write_footage
 from tests.tiny_models import call_diffusers, without_torchvision, write_pipeline
 
@@ -243,13 +243,15 @@ def test_two_sharded_ranks_equal_one_process_and_export(world, tmp_path, kind, c
     single = fit(tmp_path / "single", world.flags(kind, "--data.batch_size=2"))
     first, *rest = world.flags(kind, "--trainer.devices=2", f"--trainer.default_root_dir={tmp_path}/sharded")
     for steps in (2, 4):
-        runs.cosmos(["fit", first, f"--config={config}", *rest, f"--trainer.max_steps={steps}"])
+        commands.cosmos(["fit", first, f"--config={config}", *rest, f"--trainer.max_steps={steps}"])
     assert (tmp_path / "sharded/checkpoints/iter_000000004").is_dir()
-    expected = runs.column(single, "train/loss")
-    assert len(expected) == 4 and runs.column(tmp_path / "sharded", "train/loss") == pytest.approx(expected, rel=1e-4)
+    expected = commands.column(single, "train/loss")
+    assert len(expected) == 4 and commands.column(tmp_path / "sharded", "train/loss") == pytest.approx(
+        expected, rel=1e-4
+    )
     cosmos("export", tmp_path / "sharded", tmp_path / "out")
     assert_same_output(CosmosTransformer3DModel.from_pretrained(tmp_path / "out"), trained(tmp_path / "sharded", kind))
     assert_close(output(trained(tmp_path / "sharded", kind)), output(trained(single, kind)), atol=1e-3, rtol=0)
     cosmos("validate", tmp_path / "sharded")
     row = json.loads((tmp_path / "sharded/metrics.eval.jsonl").read_text())
-    assert row["val/loss"] == pytest.approx(runs.column(single, "val/loss")[4], rel=1e-4)
+    assert row["val/loss"] == pytest.approx(commands.column(single, "val/loss")[4], rel=1e-4)

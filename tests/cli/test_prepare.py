@@ -161,6 +161,6 @@ def test_damaged_and_newer_caches(project, capsys):
 def test_a_version_1_cache_still_trains(tmp_path):
     """Never write this fixture again: users keep such caches. Its encoders are named, and exist nowhere."""
     model = {"tokenizer.source": "/models/tiny", "text_encoder.source": "/models/tiny"}
-    cache = Path(__file__).parent.parent / "fixtures/cache_v1"
+    cache = Path(__file__).parent.parent / "released/cache_v1"
     options = flags(write_pipeline(tmp_path / "base"), None, model=model, data={"cache": cache})
     assert losses(fit(tmp_path / "run", options)).isfinite().all()

@@ -9,7 +9,7 @@ from lightning_cosmos.checkpoints import find_checkpoint
 from lightning_cosmos.data import FolderDataModule, save_clip
 from lightning_cosmos.errors import InputError
 from lightning_cosmos.modules import DiffusionModule, load_module
-from tests import runs
+from tests import commands
 from tests.cli.post_training import cosmos, fit, flags, refusal, write_footage
 from tests.data.clips import decode_all, numbered, numbers_of, photo, write_clip, write_image
 from tests.tiny_models import write_pipeline
@@ -96,7 +96,7 @@ class MyFolder(FolderDataModule):
 
 
 def test_python_draws_at_the_training_size_and_saves_it(tmp_path):
-    options = runs.options(tmp_path, {"trainer.max_steps": 1, "preview": None})
+    options = commands.options(tmp_path, {"trainer.max_steps": 1, "preview": None})
     trainer, model, _ = build("quickstart", options)
     with pytest.raises(InputError, match="Give num_frames, height and width"):
         model.generate("a disc", height=8, width=8)

@@ -12,7 +12,7 @@ from lightning_cosmos.cli.config_help import COMMON_OPTIONS
 from lightning_cosmos.cli.main import COMMANDS, main
 from lightning_cosmos.cli.shipped import shipped_configs
 from lightning_cosmos.errors import InputError
-from tests.runs import REPOSITORY, arguments
+from tests.commands import REPOSITORY, arguments
 
 OVERLAYS = ("ddp", "fsdp", "wandb", "fp8")
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from lightning_cosmos.data import FolderDataModule
 from lightning_cosmos.data.stream import Stream
 from lightning_cosmos.errors import RunError
+from tests.commands import column, fit
 from tests.data.clips import numbered, numbers_of, write_clip, write_image
-from tests.runs import column, fit
 
 
 def make_folder(root, clips=0, images=0, captions=True):

@@ -12,7 +12,7 @@ from lightning_cosmos import storage
 from lightning_cosmos.callbacks import LossRecord
 from lightning_cosmos.cli.main import main
 from lightning_cosmos.loggers import JSONLLogger, WandbRunLogger
-from tests.runs import column, fit
+from tests.commands import column, fit
 from tests.toy import FailAt, Toy, make_trainer, toy_loader
 
 

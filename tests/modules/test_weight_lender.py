@@ -7,7 +7,7 @@ from lightning.pytorch import Callback
 from lightning_cosmos import build
 from lightning_cosmos.modules import weight_lender
 from lightning_cosmos.networks import working_weights
-from tests.runs import assert_same_run, column, fit, on_ranks, options
+from tests.commands import assert_same_run, column, fit, on_ranks, options
 
 ACCUMULATING = {"trainer.precision": "bf16-mixed", "trainer.accumulate_grad_batches": 3, "data.batch_size": 2}
 ACCUMULATING |= {"model.net.attention_head_dim": 16, "preview": None}

@@ -8,7 +8,7 @@ import torch
 from lightning_cosmos import InputError, build
 from lightning_cosmos.networks import CosmosDiT
 from lightning_cosmos.networks.block_graphs import BlockGraphs
-from tests.runs import assert_exports_its_average, assert_same_run, fit, on_ranks, options
+from tests.commands import assert_exports_its_average, assert_same_run, fit, on_ranks, options
 from tests.tapes import Tape, use_tapes
 
 SETTINGS = {"trainer.precision": "bf16-mixed", "data.batch_size": 2, "data.image_fraction": 0.5}

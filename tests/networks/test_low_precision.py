@@ -5,7 +5,7 @@ from lightning_cosmos import build
 from lightning_cosmos.checkpoints import load_checkpoint
 from lightning_cosmos.modules import export_run
 from lightning_cosmos.networks import CosmosDiT
-from tests.runs import arguments, assert_same_run, column, cosmos, fit, options
+from tests.commands import arguments, assert_same_run, column, cosmos, fit, options
 
 BF16 = {"trainer.precision": "bf16-mixed", "model.net.attention_head_dim": 16, "trainer.max_steps": 4, "preview": None}
 

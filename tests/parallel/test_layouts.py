@@ -9,7 +9,18 @@ from lightning.pytorch import Callback
 
 from lightning_cosmos import build, storage
 from lightning_cosmos.checkpoints import load_checkpoint
-from tests.runs import arguments, assert_same_run, column, cosmos, finish, fit, free_port, on_ranks, options, started
+from tests.commands import (
+    arguments,
+    assert_same_run,
+    column,
+    cosmos,
+    finish,
+    fit,
+    free_port,
+    on_ranks,
+    options,
+    started,
+)
 
 pytestmark = pytest.mark.slow
 # Adam would turn rounding in gradients near zero into steps of full size.
