@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_cosmos.callbacks import GradClip, IterSpeed, LossRecord
-from lightning_cosmos.cli.wiring import quiet_libraries
+from lightning_cosmos.runs.wiring import quiet_libraries
 
 
 class Trivial(LightningModule):

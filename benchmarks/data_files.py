@@ -17,9 +17,9 @@ from typing import Any
 import av
 import numpy as np
 
-from lightning_cosmos.data.index import scan
-from lightning_cosmos.data.media import probe, read_frames
-from lightning_cosmos.data.writing import encode_media
+from lightning_cosmos.data.folders.index import scan
+from lightning_cosmos.media.frames import probe, read_frames
+from lightning_cosmos.media.writing import encode_media
 
 FPS = 30
 CLIP_FRAMES = 17

@@ -8,8 +8,8 @@ from diffusers import CosmosTransformer3DModel
 
 from benchmarks.workloads import Result, Workload
 from lightning_cosmos.networks import CosmosDiT
-from lightning_cosmos.networks.layouts import to_diffusers_config
 from lightning_cosmos.networks.lora import TARGETS
+from lightning_cosmos.networks.predict.layouts import to_diffusers_config
 
 
 def time_peer(

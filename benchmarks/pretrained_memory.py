@@ -17,10 +17,11 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch.multiprocessing import spawn
 
-from lightning_cosmos.cli.wiring import quiet_libraries
 from lightning_cosmos.modules import DiffusionModule
-from lightning_cosmos.networks import CosmosDiT, export
+from lightning_cosmos.networks import CosmosDiT
+from lightning_cosmos.networks.predict import export
 from lightning_cosmos.parallel import FSDP2Strategy
+from lightning_cosmos.runs.wiring import quiet_libraries
 
 
 def anonymous_mib() -> float:

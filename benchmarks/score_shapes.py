@@ -18,10 +18,10 @@ from torch import Tensor
 
 from lightning_cosmos import storage
 from lightning_cosmos.callbacks.sample_preview import tile
-from lightning_cosmos.data.media import read_frames
-from lightning_cosmos.data.shapes import COLOURS, DIRECTIONS, SHAPES, draw_clip
-from lightning_cosmos.data.writing import encode_media
+from lightning_cosmos.data.folders.shapes import COLOURS, DIRECTIONS, SHAPES, draw_clip
 from lightning_cosmos.errors import CosmosError, require
+from lightning_cosmos.media.frames import read_frames
+from lightning_cosmos.media.writing import encode_media
 from lightning_cosmos.modules import DiffusionModule, load_module
 
 GIVEN_FRAMES = 2

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_cosmos import build
-from lightning_cosmos.data.index import Entry
+from lightning_cosmos.data.folders.index import Entry
 from lightning_cosmos.loggers import load_metrics
 
 

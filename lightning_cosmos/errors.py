@@ -1,4 +1,9 @@
-"""Errors whose message is meant for the user: it names the cause and the remedy."""
+"""What the user is told: errors that name the cause and the remedy, and the package's log."""
+
+import logging
+import sys
+
+log = logging.getLogger("lightning_cosmos")
 
 
 class CosmosError(Exception):
@@ -22,3 +27,29 @@ def brief(error: BaseException) -> str:
     """Another library's exception as one short line."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__
+
+
+def printable(text: str) -> str:
+    """One line that a terminal shows and does not obey: control characters become escapes."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+class _Console(logging.Handler):
+    """Prints without any set-up, and leaves the printing to an application that has its own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if any(getattr(handler, "stream", None) in (sys.stdout, sys.stderr) for handler in logging.root.handlers):
+            return
+        # The streams are looked up now, because progress bars and notebooks replace them.
+        stream, prefix = (sys.stderr, "Warning: ") if record.levelno >= logging.WARNING else (sys.stdout, "")
+        try:
+            stream.write(f"{prefix}{record.getMessage()}\n")
+            stream.flush()
+        except (OSError, ValueError):  # a closed pipe must not end a run
+            pass
+
+
+log.addHandler(_Console())
+log.setLevel(logging.INFO)

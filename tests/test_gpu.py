@@ -20,8 +20,8 @@ from lightning_cosmos.callbacks import (
     PowerEMA,
 )
 from lightning_cosmos.checkpoints import find_checkpoint, load_checkpoint
-from lightning_cosmos.modules import weight_lender
-from lightning_cosmos.networks import working_weights
+from lightning_cosmos.networks.fast import path as weight_lender
+from lightning_cosmos.networks.fast import working_weights
 from tests.commands import assert_exports_its_average, assert_same_run, column, fit, free_port, options
 from tests.toy import Batches, Toy, flat_weights, make_trainer, toy_loader
 

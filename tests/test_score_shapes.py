@@ -4,8 +4,8 @@ from PIL import Image
 
 from benchmarks import score_shapes
 from benchmarks.score_shapes import SCENES, judge, prediction_errors, unseen_clips
-from lightning_cosmos.data.media import read_frames
-from lightning_cosmos.data.shapes import BACKGROUND, write_world
+from lightning_cosmos.data.folders.shapes import BACKGROUND, write_world
+from lightning_cosmos.media.frames import read_frames
 from lightning_cosmos.modules import DiffusionModule
 from tests.commands import fit
 

@@ -10,7 +10,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import Tensor
 
-from lightning_cosmos import internals, sharding, storage
+from lightning_cosmos import internals, storage
 from lightning_cosmos.callbacks.divergence_guard import DivergenceGuard
 from lightning_cosmos.callbacks.every_n import EveryN
 from lightning_cosmos.callbacks.lookup import callbacks_of
@@ -24,9 +24,9 @@ from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.checkpoints.saver import BackgroundSaver
 from lightning_cosmos.checkpoints.signals import StopRequests
 from lightning_cosmos.checkpoints.write import DEFAULT_TIMEOUT, copy_checkpoint
-from lightning_cosmos.console import log
 from lightning_cosmos.data.workers import shield_worker
-from lightning_cosmos.errors import RunError, brief, require
+from lightning_cosmos.errors import RunError, brief, log, require
+from lightning_cosmos.parallel import sharding
 
 _RESTARTED_LOADER = "You're resuming from a checkpoint that ended before the epoch ended"  # Lightning's warning
 

@@ -4,13 +4,13 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_cosmos import sharding
 from lightning_cosmos.callbacks.every_n import EveryN
 from lightning_cosmos.callbacks.grad_clip import GradClip
 from lightning_cosmos.callbacks.lookup import callbacks_of
 from lightning_cosmos.callbacks.window import across_ranks, as_scalar, to_floats
 from lightning_cosmos.contracts import step_output
 from lightning_cosmos.errors import RunError, require
+from lightning_cosmos.parallel import sharding
 
 _STATE_KEY = "cosmos_unstable_streak"
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_cosmos import uploads
 from lightning_cosmos.callbacks.lookup import callbacks_of
 from lightning_cosmos.errors import require
 from lightning_cosmos.loggers.jsonl import JSONLLogger
+from lightning_cosmos.storage import uploads
 
 
 class ScopedCallback(Callback):

@@ -5,7 +5,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_cosmos.callbacks.every_n import EveryN
 from lightning_cosmos.callbacks.window import across_ranks, emit
-from lightning_cosmos.console import log
+from lightning_cosmos.errors import log
 
 _GIB = 1 << 30
 

@@ -8,11 +8,12 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_cosmos import internals, sharding
+from lightning_cosmos import internals
 from lightning_cosmos.callbacks.window import WindowedCallback, combine, emit
 from lightning_cosmos.contracts import ModalityFn, batch_modality
 from lightning_cosmos.errors import require
 from lightning_cosmos.kernels.gradients import GradientGroup, group_gradients, measure_on_host, rescale_on_host
+from lightning_cosmos.parallel import sharding
 
 _NORMS = ("image", "video", "other")
 _EPS = 1e-6  # as in clip_grad_norm_

@@ -6,12 +6,12 @@ import yaml
 from lightning.fabric.utilities.throughput import get_available_flops
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_cosmos import contracts, storage, uploads
+from lightning_cosmos import contracts, storage
 from lightning_cosmos.callbacks.timing import PauseAware, synchronize
 from lightning_cosmos.callbacks.window import WindowedCallback, across_ranks, as_scalar, emit
-from lightning_cosmos.console import log
 from lightning_cosmos.contracts import BatchSizeFn, step_output
-from lightning_cosmos.errors import require
+from lightning_cosmos.errors import log, require
+from lightning_cosmos.storage import uploads
 
 
 class IterSpeed(PauseAware, WindowedCallback):

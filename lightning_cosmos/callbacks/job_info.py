@@ -9,9 +9,10 @@ import torch
 import yaml
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_cosmos import storage, uploads
+from lightning_cosmos import storage
 from lightning_cosmos.callbacks.every_n import ScopedCallback
-from lightning_cosmos.redaction import redact
+from lightning_cosmos.storage import uploads
+from lightning_cosmos.storage.redaction import redact
 
 _PACKAGES = ("lightning_cosmos", "torch", "lightning", "triton", "diffusers", "transformers", "torchao", "av", "wandb")
 _VARIABLES = (

@@ -5,12 +5,12 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightning_cosmos import contracts, storage, uploads
+from lightning_cosmos import contracts, storage
 from lightning_cosmos.callbacks.lookup import callbacks_of
 from lightning_cosmos.callbacks.window import Total, Window, WindowedCallback, as_scalar, combine, emit
-from lightning_cosmos.console import log
 from lightning_cosmos.contracts import BatchSizeFn, ModalityFn, batch_modality, step_output
-from lightning_cosmos.errors import require
+from lightning_cosmos.errors import log, require
+from lightning_cosmos.storage import uploads
 
 _MODALITIES = ("image", "video", "other")
 _LOSSES = ("loss", "edm_loss")

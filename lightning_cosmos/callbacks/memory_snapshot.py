@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_cosmos import internals, storage, uploads
+from lightning_cosmos import internals, storage
 from lightning_cosmos.callbacks.every_n import EveryN
-from lightning_cosmos.console import log
+from lightning_cosmos.errors import log
+from lightning_cosmos.storage import uploads
 
 
 class MemorySnapshot(EveryN):

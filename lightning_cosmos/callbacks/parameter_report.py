@@ -4,9 +4,9 @@ from typing import NamedTuple
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 
-from lightning_cosmos import sharding
 from lightning_cosmos.callbacks.window import across_ranks
-from lightning_cosmos.console import log
+from lightning_cosmos.errors import log
+from lightning_cosmos.parallel import sharding
 
 
 class ParameterCounts(NamedTuple):

@@ -7,13 +7,13 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from lightning_cosmos import internals, sharding
+from lightning_cosmos import internals
 from lightning_cosmos.callbacks.every_n import ScopedCallback
 from lightning_cosmos.callbacks.lookup import callbacks_of
 from lightning_cosmos.checkpoints.format import EMA_KEY
 from lightning_cosmos.checkpoints.ranks import Ranks
-from lightning_cosmos.console import log
-from lightning_cosmos.errors import require
+from lightning_cosmos.errors import log, require
+from lightning_cosmos.parallel import sharding
 
 
 class PowerEMA(ScopedCallback):

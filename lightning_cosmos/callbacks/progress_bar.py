@@ -5,7 +5,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
-from lightning_cosmos.console import log
+from lightning_cosmos.errors import log
 
 _SECONDS_BETWEEN_LINES = 30.0
 

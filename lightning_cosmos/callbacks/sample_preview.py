@@ -10,14 +10,15 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
-from lightning_cosmos import contracts, sharding, storage, uploads
+from lightning_cosmos import contracts, storage
 from lightning_cosmos.callbacks.every_n import EveryN
 from lightning_cosmos.callbacks.power_ema import averaged_weights
 from lightning_cosmos.callbacks.timing import paused
 from lightning_cosmos.callbacks.watchdog import feed_watchdogs
-from lightning_cosmos.console import log
-from lightning_cosmos.data.writing import encode_media
-from lightning_cosmos.errors import require
+from lightning_cosmos.errors import log, require
+from lightning_cosmos.media.writing import encode_media
+from lightning_cosmos.parallel import sharding
+from lightning_cosmos.storage import uploads
 
 _MIN_TILE_PIXELS = 96  # tiny samples are enlarged to be seen
 

@@ -5,13 +5,12 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from lightning_cosmos import sharding
 from lightning_cosmos.callbacks.phase_timer import PhaseClock
 from lightning_cosmos.callbacks.timing import synchronize
 from lightning_cosmos.callbacks.window import emit
 from lightning_cosmos.checkpoints.ranks import Ranks
-from lightning_cosmos.console import log
-from lightning_cosmos.errors import RunError, require
+from lightning_cosmos.errors import RunError, log, require
+from lightning_cosmos.parallel import sharding
 
 _WATCHED_STEPS = 10  # the last of each window; bounds what the ranks exchange
 _GRADIENT = "backward: a gradient is ready"

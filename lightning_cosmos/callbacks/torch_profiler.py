@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_cosmos import storage, uploads
+from lightning_cosmos import storage
 from lightning_cosmos.callbacks.every_n import EveryN
 from lightning_cosmos.callbacks.timing import synchronize
+from lightning_cosmos.storage import uploads
 
 _WARM_UP_STEPS = 3
 

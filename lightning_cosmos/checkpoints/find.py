@@ -11,9 +11,8 @@ from lightning_cosmos import storage
 from lightning_cosmos.checkpoints.format import DamagedCheckpoint, verify_download, verify_file
 from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.checkpoints.shards import CHECKSUMS_FILE, META_FILE, shard_file
-from lightning_cosmos.console import log
-from lightning_cosmos.errors import CosmosError, RunError, brief
-from lightning_cosmos.redaction import redact
+from lightning_cosmos.errors import CosmosError, RunError, brief, log
+from lightning_cosmos.storage.redaction import redact
 
 FOLDER = "checkpoints"
 _NAME = re.compile(r"iter_(\d{9,})(\.ckpt)?")

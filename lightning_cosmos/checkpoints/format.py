@@ -117,7 +117,7 @@ def verify_file(location: str, progress: Progress = _no_progress, *, copy: str |
 
 def verify_download(url: str) -> None:
     """Verify this machine's copy, which `read_file` then finds if the caller is `keeping_copies`."""
-    from lightning_cosmos.checkpoints.downloads import local_copy  # Windows has no fcntl
+    from lightning_cosmos.storage.downloads import local_copy  # Windows has no fcntl
 
     with local_copy(url) as copy:
         try:
@@ -140,7 +140,7 @@ def _verify_zip(file: IO[bytes], location: str) -> None:
 def read_file(location: str, weights_only: bool = True) -> Any:
     """Tensors are mapped from disk, so they cost memory only as they are read."""
     if not storage.is_local(location):
-        from lightning_cosmos.checkpoints.downloads import local_copy  # Windows has no fcntl
+        from lightning_cosmos.storage.downloads import local_copy  # Windows has no fcntl
 
         with local_copy(location) as copy:
             return _map_file(copy, location, weights_only)

@@ -10,8 +10,7 @@ from lightning_cosmos.checkpoints.format import VERSION_KEY, check_version, read
 from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.checkpoints.shards import META_FILE, ShardedTensor, Share, attach_shards, map_leaves
 from lightning_cosmos.checkpoints.write import write_checkpoint
-from lightning_cosmos.console import log
-from lightning_cosmos.errors import InputError, RunError
+from lightning_cosmos.errors import InputError, RunError, log
 
 
 class VerifiedCheckpointIO(CheckpointIO):
@@ -40,7 +39,7 @@ class VerifiedCheckpointIO(CheckpointIO):
         path = storage.normalize(path)
         if storage.is_local(path):
             return self._open(path, ranks, weights_only)
-        from lightning_cosmos.checkpoints.downloads import keeping_copies  # Windows has no fcntl
+        from lightning_cosmos.storage.downloads import keeping_copies  # Windows has no fcntl
 
         with keeping_copies():  # on every rank, or the first to map the verified copy would delete it
             return self._open(path, ranks, weights_only)

@@ -15,7 +15,7 @@ from lightning.pytorch import Trainer
 from lightning_cosmos import internals
 from lightning_cosmos.checkpoints import rng
 from lightning_cosmos.checkpoints.ranks import Ranks
-from lightning_cosmos.console import log
+from lightning_cosmos.errors import log
 
 _RNG_KEY = "cosmos_rng_states"
 _EPOCH_KEY = "cosmos_epoch_position"

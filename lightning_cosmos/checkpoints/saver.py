@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from lightning_cosmos import storage, uploads
+from lightning_cosmos import storage
 from lightning_cosmos.checkpoints import find
 from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.checkpoints.shards import Share, split
 from lightning_cosmos.checkpoints.staging import HostBuffers
 from lightning_cosmos.checkpoints.write import persist, write_checkpoint
-from lightning_cosmos.console import log
 from lightning_cosmos.contracts import iteration_name
-from lightning_cosmos.errors import RunError
+from lightning_cosmos.errors import RunError, log
+from lightning_cosmos.storage import uploads
 
 
 class BackgroundSaver:

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_cosmos import sharding, storage
+from lightning_cosmos import storage
 from lightning_cosmos.checkpoints.format import read_file
+from lightning_cosmos.parallel import sharding
 
 META_FILE = "meta.ckpt"
 CHECKSUMS_FILE = "checksums.json"  # of the shards, in order

@@ -7,12 +7,11 @@ from collections import Counter
 
 from lightning_cosmos import storage
 from lightning_cosmos.cli.plain_parser import PlainParser
-from lightning_cosmos.data.contact_sheet import MAX_FILES, draw_contact_sheet
-from lightning_cosmos.data.embeddings import read_embedding
-from lightning_cosmos.data.files import Skipped, UnreadableFile
-from lightning_cosmos.data.index import Entry, FolderIndex, scan
-from lightning_cosmos.errors import InputError, brief, require
-from lightning_cosmos.text import printable
+from lightning_cosmos.data.folders.contact_sheet import MAX_FILES, draw_contact_sheet
+from lightning_cosmos.data.folders.embeddings import read_embedding
+from lightning_cosmos.data.folders.index import Entry, FolderIndex, scan
+from lightning_cosmos.errors import InputError, brief, printable, require
+from lightning_cosmos.storage.reading import Skipped, UnreadableFile
 
 _JSON_FIELDS = ("path", "kind", "frames", "width", "height", "caption")
 _SHEET_FORMATS = {"png": "PNG", "jpg": "JPEG", "jpeg": "JPEG"}

@@ -1,5 +1,5 @@
 from lightning_cosmos.cli.run_options import parser_for_weights
-from lightning_cosmos.redaction import redact
+from lightning_cosmos.storage.redaction import redact
 
 
 def main(argv: list[str]) -> int:
@@ -15,8 +15,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
     options = parser.parse_args(argv)
 
-    from lightning_cosmos.cli.wiring import quiet_libraries
     from lightning_cosmos.modules import export_run
+    from lightning_cosmos.runs.wiring import quiet_libraries
 
     quiet_libraries()
     print(f"Wrote {redact(export_run(**vars(options)))}")

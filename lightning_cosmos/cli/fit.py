@@ -1,10 +1,9 @@
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints import find
-from lightning_cosmos.cli.wiring import CosmosCLI
-from lightning_cosmos.console import log
-from lightning_cosmos.data.datamodule import FolderDataModule
-from lightning_cosmos.errors import require
-from lightning_cosmos.redaction import redact
+from lightning_cosmos.data.folders.datamodule import FolderDataModule
+from lightning_cosmos.errors import log, require
+from lightning_cosmos.runs.wiring import CosmosCLI
+from lightning_cosmos.storage.redaction import redact
 
 _NOTES = "Train a model. Running the same command again resumes it. For example: cosmos fit --config quickstart"
 

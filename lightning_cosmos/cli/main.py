@@ -7,9 +7,9 @@ import sys
 from types import ModuleType
 
 from lightning_cosmos import __version__
-from lightning_cosmos.cli.shipped import shipped_configs
 from lightning_cosmos.collector import collector_paused
 from lightning_cosmos.errors import CosmosError, InputError, brief
+from lightning_cosmos.runs.shipped import shipped_configs
 
 COMMANDS = {
     "fit": "train; the same command resumes",
@@ -74,8 +74,8 @@ def _no_such_command(word: str) -> InputError:
 
 
 def _list_the_data_early(args: list[str]) -> None:
-    from lightning_cosmos.cli.config_files import likely_data_root
-    from lightning_cosmos.data.early_listing import start_listing
+    from lightning_cosmos.data.folders.early_listing import start_listing
+    from lightning_cosmos.runs.configs import likely_data_root
 
     if root := likely_data_root(args):
         start_listing(root)

@@ -2,7 +2,7 @@ import os
 
 from lightning_cosmos.cli.plain_parser import PlainParser
 from lightning_cosmos.errors import RunError, brief, require
-from lightning_cosmos.redaction import redact
+from lightning_cosmos.storage.redaction import redact
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 

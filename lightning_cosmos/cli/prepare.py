@@ -4,12 +4,12 @@ import torch
 
 from lightning_cosmos.cli.plain_parser import PlainParser
 from lightning_cosmos.cli.run_options import usable_device
-from lightning_cosmos.cli.wiring import CosmosCLI
-from lightning_cosmos.data.datamodule import FolderDataModule
-from lightning_cosmos.data.preparation import fill_cache
-from lightning_cosmos.data.shapes import write_world
+from lightning_cosmos.data.folders.datamodule import FolderDataModule
+from lightning_cosmos.data.folders.preparation import fill_cache
+from lightning_cosmos.data.folders.shapes import write_world
 from lightning_cosmos.errors import InputError, require
 from lightning_cosmos.modules import DiffusionModule
+from lightning_cosmos.runs.wiring import CosmosCLI
 
 _NOTES = (
     "Encode --data.root into --data.cache, with the options that `cosmos fit` will have. Run it again to resume, or "

@@ -6,8 +6,7 @@ from typing import Any
 
 from lightning_cosmos import storage
 from lightning_cosmos.cli.run_options import parser_for_weights, usable_device
-from lightning_cosmos.console import log
-from lightning_cosmos.errors import InputError, require
+from lightning_cosmos.errors import InputError, log, require
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -34,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
 def _given_frames(options: argparse.Namespace, size: list[int], temporal: int) -> Any:
     import torch
 
-    from lightning_cosmos.data.media import probe, read_frames
+    from lightning_cosmos.media.frames import probe, read_frames
 
     if (source := options.image or options.video) is None:
         require(options.given_frames is None, "--given_frames needs a --video to take them from.")
@@ -54,7 +53,7 @@ def _given_frames(options: argparse.Namespace, size: list[int], temporal: int) -
 def _text(module: Any, caption: str | None, embedding_file: str | None, length: int) -> Any:
     import torch
 
-    from lightning_cosmos.data.embeddings import read_embedding
+    from lightning_cosmos.data.folders.embeddings import read_embedding
 
     if embedding_file is None:
         require(caption is None or module.text_encoder, "This run has no text encoder. Give the text in --embedding.")
@@ -76,7 +75,7 @@ def main(argv: list[str]) -> int:
     options = _parser().parse_args(argv)
     out = options.out or next(name for n in range(1 << 30) if not os.path.exists(name := f"sample-{n}.mp4"))
 
-    from lightning_cosmos.data.writing import SUFFIXES, save_clip
+    from lightning_cosmos.media.writing import SUFFIXES, save_clip
 
     suffix = os.path.splitext(out)[1].lower()
     require(suffix in SUFFIXES, f"--out must end in {', '.join(SUFFIXES)}, not {suffix or 'nothing'}.")
@@ -85,9 +84,9 @@ def main(argv: list[str]) -> int:
     import torch
 
     from lightning_cosmos.checkpoints.io import open_weights
-    from lightning_cosmos.cli.wiring import quiet_libraries
     from lightning_cosmos.contracts import trained_on
-    from lightning_cosmos.modules.loading import module_from
+    from lightning_cosmos.runs.loading import module_from
+    from lightning_cosmos.runs.wiring import quiet_libraries
 
     quiet_libraries()
     device = usable_device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))

@@ -1,10 +1,9 @@
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints import find
-from lightning_cosmos.cli.run_folder import CONFIG_FILE
-from lightning_cosmos.cli.wiring import CosmosCLI
-from lightning_cosmos.console import log
-from lightning_cosmos.errors import require
+from lightning_cosmos.errors import log, require
 from lightning_cosmos.loggers.rows import EVAL_FILE
+from lightning_cosmos.runs.folder import CONFIG_FILE
+from lightning_cosmos.runs.wiring import CosmosCLI
 
 _NOTES = (
     f"Validate a run's newest checkpoint, or --ckpt_path, with its averaged weights, and write {EVAL_FILE}. "

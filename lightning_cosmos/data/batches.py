@@ -10,11 +10,11 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from lightning_cosmos import contracts
 from lightning_cosmos.contracts import derive_seed
-from lightning_cosmos.data.files import UnavailableFile
-from lightning_cosmos.data.index import Entry
-from lightning_cosmos.data.samples import ClipSettings, Sample, SampleSource
+from lightning_cosmos.data.folders.index import Entry
+from lightning_cosmos.data.folders.samples import ClipSettings, Sample, SampleSource
 from lightning_cosmos.data.stream import Draw, Request, Stream
 from lightning_cosmos.errors import InputError, RunError
+from lightning_cosmos.storage.reading import UnavailableFile
 
 _MAX_REPLACEMENTS = 20
 _RETRY_PAUSES = (0.5, 2.0, 8.0)  # seconds

@@ -14,12 +14,10 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from lightning_cosmos import storage
-from lightning_cosmos.console import log
-from lightning_cosmos.data.files import UnavailableFile
-from lightning_cosmos.data.index import Entry
-from lightning_cosmos.data.samples import ClipSettings, Sample
-from lightning_cosmos.errors import InputError, brief, require
-from lightning_cosmos.text import printable
+from lightning_cosmos.data.folders.index import Entry
+from lightning_cosmos.data.folders.samples import ClipSettings, Sample
+from lightning_cosmos.errors import InputError, brief, log, printable, require
+from lightning_cosmos.storage.reading import UnavailableFile
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -4,16 +4,15 @@ import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_cosmos import internals, storage, uploads
-from lightning_cosmos.console import log
-from lightning_cosmos.errors import brief
+from lightning_cosmos import internals, storage
+from lightning_cosmos.errors import brief, log
 from lightning_cosmos.loggers.rows import (
     EVAL_FILE,
     STEP,
@@ -25,7 +24,8 @@ from lightning_cosmos.loggers.rows import (
     read_rows,
     to_json,
 )
-from lightning_cosmos.redaction import redact
+from lightning_cosmos.storage import uploads
+from lightning_cosmos.storage.redaction import redact
 
 _ROWS_PER_PART = 32
 _MAX_UNWRITTEN_ROWS = 10_000
@@ -216,7 +216,7 @@ class JSONLLogger(Logger):
         named_step = values.pop(STEP, None)
         if step is None:
             step = file.last_step + 1 if named_step is None else named_step
-        row = {STEP: int(step), "created_at": datetime.now(timezone.utc).isoformat(), **values}
+        row = {STEP: int(step), "created_at": datetime.now(UTC).isoformat(), **values}
         if step == 0:
             self._own_step_0 = merge([*self._own_step_0, row])
         file.add(row)

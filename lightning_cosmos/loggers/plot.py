@@ -10,11 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from lightning_cosmos import storage
-from lightning_cosmos.console import log
-from lightning_cosmos.errors import CosmosError, RunError, brief, require
+from lightning_cosmos.errors import CosmosError, RunError, brief, log, printable, require
 from lightning_cosmos.loggers.rows import STEP, TRAIN_FILE, Row, load_metrics
-from lightning_cosmos.redaction import redact
-from lightning_cosmos.text import printable
+from lightning_cosmos.storage.redaction import redact
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

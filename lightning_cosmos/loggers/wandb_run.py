@@ -9,10 +9,10 @@ from urllib.parse import urlparse
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_cosmos import internals, storage, uploads
-from lightning_cosmos.console import log
-from lightning_cosmos.errors import brief, require
-from lightning_cosmos.redaction import redact
+from lightning_cosmos import internals, storage
+from lightning_cosmos.errors import brief, log, require
+from lightning_cosmos.storage import uploads
+from lightning_cosmos.storage.redaction import redact
 
 ID_FILE = "wandb_id.txt"
 

@@ -1,9 +1,15 @@
-"""LightningModules, the learning-rate schedule of Cosmos, and the ways from a run to its weights."""
+"""LightningModules, and the learning-rate schedule of Cosmos."""
 
+from typing import TYPE_CHECKING
+
+from lightning_cosmos import _on_first_use
 from lightning_cosmos.modules.base import CosmosModule
 from lightning_cosmos.modules.diffusion import DiffusionModule
-from lightning_cosmos.modules.exporting import export_run
-from lightning_cosmos.modules.loading import load_module
 from lightning_cosmos.modules.schedules import LambdaLinear
 
+if TYPE_CHECKING:
+    from lightning_cosmos.runs.exporting import export_run
+    from lightning_cosmos.runs.loading import load_module
+
 __all__ = ["CosmosModule", "DiffusionModule", "LambdaLinear", "export_run", "load_module"]
+__getattr__ = _on_first_use(export_run="runs.exporting", load_module="runs.loading")

@@ -13,17 +13,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Adam, AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_cosmos import internals, sharding
+from lightning_cosmos import internals
 from lightning_cosmos.checkpoints.format import EMA_KEY, FORMAT_VERSION, VERSION_KEY, check_version
 from lightning_cosmos.checkpoints.io import VerifiedCheckpointIO
 from lightning_cosmos.checkpoints.ranks import Ranks
-from lightning_cosmos.console import log
-from lightning_cosmos.errors import require
-from lightning_cosmos.modules.recipe import NotDescribable, class_path, describe
-from lightning_cosmos.networks.fp8 import use_fp8
-from lightning_cosmos.parallel import FSDP2Strategy
-from lightning_cosmos.parallel.blocks import BlockForward
-from lightning_cosmos.redaction import redact
+from lightning_cosmos.errors import log, require
+from lightning_cosmos.networks.fast.blocks import BlockForward
+from lightning_cosmos.networks.fast.fp8 import use_fp8
+from lightning_cosmos.parallel import FSDP2Strategy, sharding
+from lightning_cosmos.storage.recipes import NotDescribable, class_path, describe
+from lightning_cosmos.storage.redaction import redact
 
 DEFAULT_OPTIMIZER = functools.partial(AdamW, lr=1e-4, betas=(0.9, 0.99), eps=1e-8, weight_decay=0.1)
 _UNDESCRIBED_KEY = "cosmos_undescribed"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_cosmos import contracts, internals, sharding
+from lightning_cosmos import contracts, internals
 from lightning_cosmos.contracts import Batch, derive_seed
 from lightning_cosmos.diffusion import Conditioning, Objective, RectifiedFlow
 from lightning_cosmos.diffusion import conditioning as conditioning_draws
@@ -15,13 +15,14 @@ from lightning_cosmos.diffusion.objective import DRAWS, Net, guided
 from lightning_cosmos.errors import InputError, require
 from lightning_cosmos.modules.base import CosmosModule
 from lightning_cosmos.modules.sizes import check_size
-from lightning_cosmos.modules.weight_lender import WeightLender
 from lightning_cosmos.networks import CosmosDiT, LoRA, PixelTokenizer, TextEncoder, Tokenizer
-from lightning_cosmos.networks.encoder import PretrainedEncoder
+from lightning_cosmos.networks.encoders.base import PretrainedEncoder
+from lightning_cosmos.networks.fast.path import WeightLender
 from lightning_cosmos.networks.lora import Projection, is_adapter
-from lightning_cosmos.networks.pretrained import open_pretrained
+from lightning_cosmos.networks.predict.pretrained import open_pretrained
 from lightning_cosmos.networks.sources import portable
-from lightning_cosmos.redaction import redact
+from lightning_cosmos.parallel import sharding
+from lightning_cosmos.storage.redaction import redact
 
 BASE_KEY = "cosmos_lora_base"
 SOURCE_KEY = "cosmos_pretrained"

@@ -1,9 +1,10 @@
 """The Cosmos transformer, its adapters, and the frozen encoders around it."""
 
-from lightning_cosmos.networks.dit import CosmosDiT
+from lightning_cosmos import _answer_for
+from lightning_cosmos.networks.encoders.text import HashTextEncoder, T5TextEncoder, TextEncoder
+from lightning_cosmos.networks.encoders.tokenizers import PixelTokenizer, Tokenizer, WanTokenizer
 from lightning_cosmos.networks.lora import LoRA
-from lightning_cosmos.networks.text_encoders import HashTextEncoder, T5TextEncoder, TextEncoder
-from lightning_cosmos.networks.tokenizers import PixelTokenizer, Tokenizer, WanTokenizer
+from lightning_cosmos.networks.predict.dit import CosmosDiT
 
 __all__ = [
     "CosmosDiT",
@@ -15,3 +16,4 @@ __all__ = [
     "Tokenizer",
     "WanTokenizer",
 ]
+_answer_for(__name__, "dit", "text_encoders", "tokenizers")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_cosmos.errors import require
-from lightning_cosmos.networks.matrices import Matrix, matrix_of
+from lightning_cosmos.networks.fast.matrices import Matrix, matrix_of
 
 TARGETS = ("to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2")
 

@@ -1,5 +1,11 @@
-"""Sharding, compilation and recomputation of a model's blocks."""
+"""Spreading a model over ranks. Networks use `sharding`, so importing this does not import Lightning."""
 
-from lightning_cosmos.parallel.strategy import FSDP2Strategy
+from typing import TYPE_CHECKING
+
+from lightning_cosmos import _on_first_use
+
+if TYPE_CHECKING:
+    from lightning_cosmos.parallel.strategy import FSDP2Strategy
 
 __all__ = ["FSDP2Strategy"]
+__getattr__ = _on_first_use(FSDP2Strategy="parallel.strategy")

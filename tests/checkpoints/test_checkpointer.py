@@ -19,7 +19,7 @@ from lightning_cosmos.checkpoints.find import fallback_for
 from lightning_cosmos.errors import RunError
 from lightning_cosmos.loggers import JSONLLogger
 from tests.checkpoints.test_files import flip
-from tests.stores import unreliable_store
+from tests.storage.stores import unreliable_store
 from tests.toy import Batches, Scripted, Toy, flat_weights, make_trainer, scripted, toy_data, toy_loader
 
 

@@ -11,7 +11,7 @@ from lightning_cosmos import storage
 from lightning_cosmos.checkpoints import VerifiedCheckpointIO, find_checkpoint, load_checkpoint
 from lightning_cosmos.checkpoints.format import DamagedCheckpoint, read_file, verify_file, write_file
 from lightning_cosmos.errors import InputError, RunError
-from tests.stores import unreliable_store
+from tests.storage.stores import unreliable_store
 
 CONTENT = {"state_dict": {"w": torch.arange(300.0)}, "global_step": 1}
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from lightning_cosmos.cli.check import main
 from lightning_cosmos.errors import InputError
-from tests.data.clips import numbered, write_clip, write_image
+from tests.media.clips import numbered, write_clip, write_image
 
 CAPTION = "[bold]$x^$[/] \x1b[2J café\nnext"
 

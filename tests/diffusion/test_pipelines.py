@@ -9,7 +9,7 @@ from lightning_cosmos.diffusion import EDM, RectifiedFlow
 from lightning_cosmos.modules import DiffusionModule
 from lightning_cosmos.networks import T5TextEncoder, WanTokenizer
 from tests import tiny_models
-from tests.data.clips import numbered
+from tests.media.clips import numbered
 
 SIZE = {"num_frames": 9, "height": 32, "width": 48}
 STEPS, GUIDANCE = 6, 2.0

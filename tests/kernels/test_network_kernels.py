@@ -11,10 +11,10 @@ from lightning_cosmos.kernels.dispatch import is_hopper
 from lightning_cosmos.kernels.head_norm import normalise_heads, normalise_heads_torch
 from lightning_cosmos.kernels.modulation import add_and_modulate, add_and_modulate_torch
 from lightning_cosmos.networks import CosmosDiT
-from lightning_cosmos.networks.block_graphs import BlockGraphs
-from lightning_cosmos.networks.fp8 import use_fp8
-from lightning_cosmos.networks.working_weights import WorkingWeights
-from lightning_cosmos.parallel.blocks import BlockForward
+from lightning_cosmos.networks.fast.block_graphs import BlockGraphs
+from lightning_cosmos.networks.fast.blocks import BlockForward
+from lightning_cosmos.networks.fast.fp8 import use_fp8
+from lightning_cosmos.networks.fast.working_weights import WorkingWeights
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda"

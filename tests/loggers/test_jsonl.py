@@ -10,10 +10,11 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_cosmos import storage, uploads
+from lightning_cosmos import storage
 from lightning_cosmos.callbacks import GradClip, LossRecord
 from lightning_cosmos.loggers import JSONLLogger, jsonl, load_metrics
-from tests.stores import unreliable_store
+from lightning_cosmos.storage import uploads
+from tests.storage.stores import unreliable_store
 from tests.toy import Toy, make_trainer, toy_loader
 
 

@@ -1,0 +1,1 @@
+"""Clips, pictures and captions in a folder."""

@@ -1,0 +1,69 @@
+"""Loading one sample from the files themselves."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_cosmos.data.folders.embeddings import read_embedding
+from lightning_cosmos.data.folders.index import Entry
+from lightning_cosmos.media.frames import read_frames, resampled_length, source_indices
+
+
+@dataclass(frozen=True)
+class ClipSettings:
+    num_frames: int
+    height: int
+    width: int
+    fps: float | None
+    stride: int
+
+    def starts(self, entry: Entry) -> range:
+        """The frames at which a clip of this file may start."""
+        if entry.kind == "image":
+            return range(1)
+        return range(0, resampled_length(entry, self.fps) - self.num_frames + 1, self.stride)
+
+
+class Sample(NamedTuple):
+    clip_CTHW: Tensor  # uint8 pixels, or latents
+    text: Tensor | None
+
+
+class SampleSource(Protocol):
+    def load(self, entry: Entry, start: int) -> Sample:
+        """Raises InputError if the file has gone bad."""
+
+
+class FileSamples:
+    """Decodes on demand, and keeps the most recent frames: a small data set is then decoded only once."""
+
+    def __init__(self, root: str, settings: ClipSettings, cache_bytes: int = 0, embeddings: bool = True) -> None:
+        self.root, self.settings, self.embeddings = root, settings, embeddings
+        self._capacity = cache_bytes // (settings.height * settings.width * 3 + 400)  # with Python's overhead
+        self._frames: OrderedDict[tuple[str, int], np.ndarray] = OrderedDict()
+
+    def pixels(self, entry: Entry, start: int) -> Tensor:
+        location, settings = f"{self.root}/{entry.path}", self.settings
+        indices = [0] if entry.kind == "image" else source_indices(location, start, settings.num_frames, settings.fps)
+        keys = [(entry.path, index) for index in indices]
+        if all(key in self._frames for key in keys):
+            frames = np.stack([self._frames[key] for key in keys])
+        else:
+            frames = read_frames(location, indices, (settings.height, settings.width))
+            if len(keys) <= self._capacity:
+                self._frames.update((key, frame.copy()) for key, frame in zip(keys, frames, strict=True))
+                while len(self._frames) > self._capacity:
+                    self._frames.popitem(last=False)
+        return torch.from_numpy(np.array(frames.transpose(3, 0, 1, 2), order="C"))
+
+    def text(self, entry: Entry) -> Tensor | None:
+        if entry.embedding is None or not self.embeddings:
+            return None
+        return torch.from_numpy(np.array(read_embedding(f"{self.root}/{entry.embedding}")))
+
+    def load(self, entry: Entry, start: int) -> Sample:
+        return Sample(self.pixels(entry, start), self.text(entry))

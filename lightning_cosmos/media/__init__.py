@@ -1,0 +1,1 @@
+"""One file to frames and back: containers, pictures, colour and time."""

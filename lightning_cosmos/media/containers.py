@@ -1,0 +1,174 @@
+"""Opening a video with FFmpeg, and reading its seek table from its packets."""
+
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lightning_cosmos.media.pictures import MAX_PIXELS, TOO_MANY_PIXELS, check_pixels
+from lightning_cosmos.media.timeline import Timeline
+from lightning_cosmos.storage.reading import Source, UnreadableFile
+
+if TYPE_CHECKING:
+    from av import Packet, VideoFrame, VideoStream
+    from av.container import InputContainer
+
+REENCODE = "copy it again, or re-encode it with `ffmpeg -i IN OUT.mp4`"
+
+# Only containers that hold their own data, and no protocol to fetch more: a playlist named clip.mp4 is refused.
+_OPEN_OPTIONS = {
+    "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,gif",
+    "protocol_whitelist": "none",
+    "max_pixels": str(MAX_PIXELS),
+}
+_DECODE_ORDER_FORMATS = ("avi", "asf")  # these store no presentation times
+_MISSING = -(1 << 63)
+_DEFAULT_FPS = 25.0
+
+
+@contextmanager
+def decoding_errors() -> Iterator[None]:
+    import av
+
+    try:
+        yield
+    except av.FFmpegError as error:
+        raise UnreadableFile(f"the video is damaged ({error.strerror}); {REENCODE}") from error
+
+
+def open_video(source: Source) -> tuple["InputContainer", "VideoStream"]:
+    import av
+    from av.stream import Discard, Disposition
+
+    source.seek(0)
+    try:
+        container = av.open(source, "r", options=_OPEN_OPTIONS, metadata_errors="replace")
+    except av.FFmpegError as error:
+        raise UnreadableFile(f"not a video or image in a supported format, or cut short; {REENCODE}") from error
+    videos = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
+    if not videos:
+        raise UnreadableFile("the file has no video stream; remove it from the folder")
+    video = videos[0]
+    if video.codec_context is None:
+        raise UnreadableFile("there is no decoder for its codec; export it as H.264")
+    for stream in container.streams:
+        if stream is not video:
+            stream.discard = Discard.all
+    # Loader processes supply the parallelism. Decoder threads hide errors and do not survive a fork.
+    video.codec_context.thread_count = 1
+    video.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
+    return container, video
+
+
+def packets(container: "InputContainer", video: "VideoStream") -> Iterator["Packet"]:
+    """The packets with data, up to where a file that was cut short ends."""
+    import av
+
+    # PyAV ends with an IndexError if a stream has appeared midway, as they do in broadcast recordings.
+    with suppress(av.InvalidDataError, IndexError):
+        for packet in container.demux(video):
+            is_cut = packet.is_corrupt and (packet.pos or 0) + packet.size >= (container.size or 0)
+            if packet.size and not is_cut:
+                yield packet
+
+
+def build_timeline(source: Source) -> Timeline:
+    """Read every packet, but decode only until the first frame appears."""
+    with decoding_errors():
+        container, video = open_video(source)
+        with container:
+            table, first, first_row = _read_packets(container, video)
+            format_name = container.format.name
+            ordered = format_name not in _DECODE_ORDER_FORMATS or not video.codec_context.has_b_frames
+            tick = float(video.time_base or 1)
+            nominal_fps = float(video.guessed_rate or video.average_rate or _DEFAULT_FPS)
+            pixel_aspect = float(video.sample_aspect_ratio or 1)
+
+    pts, dts, position, size, is_key, is_shown = table.T
+    keys = np.flatnonzero(is_key)
+    starts = keys[keys <= first_row]
+    if ordered:  # an edit list may open on a frame that is stored after a keyframe, but shown before it
+        starts = starts[pts[starts] <= pts[first_row]]
+    start = starts.max(initial=keys[0])
+    shown = np.flatnonzero(is_shown)
+    shown = shown[shown >= start]
+    ordered = ordered and bool((pts[shown] != _MISSING).all()) and len(np.unique(pts[shown])) == len(shown)
+    if ordered and format_name.startswith("mpeg"):
+        ordered = _clock_is_steady(dts[shown])
+    keys = np.union1d(keys[(keys > start) & (position[keys] >= 0)], [start])
+    if ordered:
+        shown = shown[pts[shown] >= pts[first_row]]  # a cut into an open GOP leaves frames that cannot be decoded
+        shown = shown[np.argsort(pts[shown])]
+        ticks = pts[shown]
+        numbers = np.full(len(table), -1, np.int32)
+        numbers[shown] = np.arange(len(shown))
+        first_frames = np.searchsorted(ticks, pts[keys])
+    else:
+        ticks = np.sort(pts[shown]) if (dts[shown] == _MISSING).any() else dts[shown]
+        numbers = np.empty(0, np.int32)
+        first_frames = np.searchsorted(shown, keys)
+    if not len(shown):
+        raise UnreadableFile(f"the video has no complete frame; {REENCODE}")
+    seconds, fps = _frame_times(ticks, tick, nominal_fps)
+    timestamps = np.where(pts == _MISSING, dts, pts)
+    seek_points = np.stack([first_frames, keys, timestamps[keys], position[keys], size[keys]], axis=1)
+
+    height, width = first.height, max(round(first.width * pixel_aspect), 1)
+    check_pixels(height, width)
+    transpose, flip_rows, flip_columns = _orientation(first)
+    if transpose:
+        height, width = width, height
+    return Timeline(seconds, numbers, seek_points, fps, height, width, transpose, flip_rows, flip_columns)
+
+
+def _read_packets(container: "InputContainer", video: "VideoStream") -> tuple[np.ndarray, "VideoFrame", int]:
+    """One row a packet, the first frame, and that frame's row."""
+    import av
+
+    rows = array("q")
+    decoded: list[VideoFrame] = []
+    seen_key = False
+    is_vp8 = video.codec_context.name in ("vp8", "libvpx")
+    for ordinal, packet in enumerate(packets(container, video)):
+        is_hidden = packet.is_discard or (is_vp8 and not memoryview(packet)[0] & 0x10)  # VP8's show_frame bit
+        rows.extend(_MISSING if value is None else value for value in (packet.pts, packet.dts, packet.pos))
+        rows.extend((packet.size, packet.is_keyframe, not is_hidden))
+        seen_key = seen_key or packet.is_keyframe
+        if seen_key and not decoded:
+            packet.pts = ordinal  # the decoder passes it on to the frame
+            with suppress(av.FFmpegError):  # a cut stream may become decodable only at a later keyframe
+                decoded = video.decode(packet)
+    if seen_key and not decoded:
+        with suppress(av.FFmpegError):
+            decoded = video.decode(None)
+    if not decoded and not video.width:  # FFmpeg forgets a size that is over max_pixels
+        raise UnreadableFile(f"its frame size is missing or {TOO_MANY_PIXELS}, or export it again")
+    if not decoded or decoded[0].pts is None:
+        raise UnreadableFile(f"no frame can be decoded; {REENCODE}")
+    return np.array(rows, np.int64).reshape(-1, 6), decoded[0], decoded[0].pts
+
+
+def _clock_is_steady(dts: np.ndarray) -> bool:
+    """MPEG streams can be joined end to end, and then their clock starts again."""
+    return bool((np.diff(dts[dts != _MISSING]) >= 0).all())
+
+
+def _frame_times(ticks: np.ndarray, tick: float, nominal_fps: float) -> tuple[np.ndarray, float]:
+    steps = len(ticks) - 1
+    if (ticks == _MISSING).any() or ticks[-1] == ticks[0] or (np.diff(ticks) < 0).any():
+        return np.arange(len(ticks)) / nominal_fps, nominal_fps
+    seconds = (ticks - ticks[0]) * tick
+    # Matroska rounds times to milliseconds, which would turn 29.97 into 29.963.
+    is_nominal = abs(seconds[-1] - steps / nominal_fps) <= 0.001
+    return seconds, nominal_fps if is_nominal else float(steps / seconds[-1])
+
+
+def _orientation(frame: "VideoFrame") -> tuple[bool, bool, bool]:
+    side_data = frame.side_data.get("DISPLAYMATRIX")
+    if side_data is None:
+        return False, False, False
+    # The matrix shows the stored pixel (x, y) at (ax + cy, bx + dy).
+    a, b, _, c, d = np.frombuffer(bytes(side_data), np.int32)[:5].tolist()
+    return (True, b < 0, c < 0) if abs(b) > abs(a) else (False, d < 0, a < 0)

@@ -1,0 +1,78 @@
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from lightning_cosmos.errors import InputError, brief, require
+from lightning_cosmos.networks import sources
+from lightning_cosmos.storage.redaction import redact
+
+
+class Encoder:
+    """A frozen part. It is no `nn.Module`, which keeps it out of checkpoints, the optimizer, the EMA and DDP.
+
+    Subclasses are dataclasses: their fields are what configs, checkpoints and caches record.
+    """
+
+    def fingerprint(self) -> str:
+        """Differs whenever the outputs would. Caches are keyed by it."""
+        return json.dumps([type(self).__name__, redact(dataclasses.asdict(self))], sort_keys=True)  # type: ignore[call-overload]
+
+    def unload(self) -> None:
+        """Free the weights until they are next needed."""
+
+
+@dataclasses.dataclass(kw_only=True)
+class PretrainedEncoder(Encoder):
+    """Loads its weights at first use, so a run from a cache never does."""
+
+    source: str | None = None
+    dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        require(self.dtype in ("float32", "bfloat16", "float16"), "An encoder's dtype is float32, bfloat16 or float16.")
+        self._model: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_model": None}
+
+    def fingerprint(self) -> str:
+        return Encoder.fingerprint(dataclasses.replace(self, source=sources.portable(self.source)))
+
+    def unload(self) -> None:
+        self._model = None
+
+    def _config(self, root: Path, part: str) -> tuple[Path, dict[str, Any]]:
+        """The folder of this part of a pipeline, or `root` if that is the part itself, and its settings."""
+        folder = sources.component(root, part)
+        file = folder / "config.json"
+        config = json.loads(file.read_bytes()) if file.is_file() else None
+        if not config or config.get("_class_name") == "CosmosTransformer3DModel":
+            option = "tokenizer" if part == "vae" else part
+            raise InputError(f"{self.source} holds no {part}. Give a folder or hub id in --model.{option}.source.")
+        return folder, config
+
+    def _load(self, source: str) -> tuple[Any, dict[str, Any]]:
+        """The model, and its library's report on the loading."""
+        raise NotImplementedError
+
+    def model(self, device: torch.device) -> Any:
+        if self._model is None:
+            name = type(self).__name__
+            require(self.source, f"{name} needs a source: a local folder or a Hugging Face id.")
+            try:
+                with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+                    model, report = self._load(str(self.source))
+            except InputError:
+                raise
+            except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+                raise InputError(f"{name} cannot load {self.source} ({brief(error)}). Check its source.") from error
+            if missing := sorted(report["missing_keys"]):  # the libraries would only warn, and use random values
+                raise InputError(f"{self.source} lacks {missing[0]}, which {name} needs. Check its source.")
+            self._model = model.eval().requires_grad_(False)
+        if self._model.device != device:
+            self._model.to(device)
+        return self._model

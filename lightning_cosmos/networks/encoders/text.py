@@ -1,0 +1,95 @@
+"""Captions to embeddings, padded with zeros: the network takes no attention mask."""
+
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_cosmos.contracts import derive_seed
+from lightning_cosmos.errors import require
+from lightning_cosmos.networks import sources
+from lightning_cosmos.networks.encoders.base import Encoder, PretrainedEncoder
+
+
+@dataclass(kw_only=True)
+class TextEncoder(Encoder):
+    max_length: int = 512
+
+    def encode_one(self, caption: str, device: torch.device) -> Tensor:
+        """(tokens, width), with at most `max_length` tokens, on any device."""
+        raise NotImplementedError
+
+    def encode(self, captions: Sequence[str], device: torch.device) -> Tensor:
+        """(B, max_length, width)."""
+        rows = [self.encode_one(caption, device) for caption in captions]
+        padded = torch.stack([F.pad(row, (0, 0, 0, self.max_length - len(row))) for row in rows])
+        if padded.is_cpu and device.type == "cuda":
+            padded = padded.pin_memory()
+        return padded.to(device, non_blocking=device.type == "cuda")
+
+
+@dataclass(kw_only=True)
+class HashTextEncoder(TextEncoder):
+    """Gives every word a fixed random vector. It needs no download, and is enough for short, regular captions.
+
+    Args:
+        dim: Width of the embeddings.
+        max_length: Words kept.
+    """
+
+    dim: int = 64
+    max_length: int = 16
+
+    def encode_one(self, caption: str, device: torch.device) -> Tensor:
+        return _hashed_words(caption, self.dim, self.max_length)
+
+
+@functools.lru_cache(maxsize=1024)
+def _hashed_words(caption: str, dim: int, max_length: int) -> Tensor:
+    def vector(*key: str | int) -> np.ndarray:
+        return np.random.RandomState(derive_seed(*key) % (1 << 32)).standard_normal(dim)  # frozen across versions
+
+    words = re.findall(r"\w+", caption.casefold())[:max_length]
+    rows = [vector("word", word) + 0.25 * vector("place", place) for place, word in enumerate(words)]
+    with torch.inference_mode(False):  # cached, and later used in training
+        return torch.from_numpy(np.array(rows, dtype=np.float32).reshape(-1, dim))
+
+
+@dataclass(kw_only=True)
+class T5TextEncoder(PretrainedEncoder, TextEncoder):
+    """A T5 encoder, through transformers. Predict2 uses T5-11B's.
+
+    Args:
+        source: A folder or hub id, of a T5 model or of a diffusers pipeline. By default the module's `pretrained`.
+        dtype: The precision that it runs in.
+        max_length: Tokens kept, and padded to.
+    """
+
+    def _load(self, source: str) -> tuple[Any, dict[str, Any]]:
+        transformers = sources.optional_import("transformers")
+        root = sources.locate(source, "text_encoder", "tokenizer")
+        folder, config = self._config(root, "text_encoder")
+        kind = config.get("model_type")
+        require(kind == "t5", f"{source} has a {kind} text encoder, not T5. Give precomputed embeddings instead.")
+        vocabulary = sources.component(root, "tokenizer")
+        require(  # transformers would make up an empty one
+            any((vocabulary / name).exists() for name in ("tokenizer.json", "spiece.model")),
+            f"{source} has no tokenizer.json or spiece.model. Give the whole pipeline, or a whole T5 model.",
+        )
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(vocabulary, local_files_only=True)
+        return transformers.T5EncoderModel.from_pretrained(
+            folder, dtype=getattr(torch, self.dtype), local_files_only=True, output_loading_info=True
+        )
+
+    @torch.no_grad()
+    def encode_one(self, caption: str, device: torch.device) -> Tensor:
+        model = self.model(device)
+        ids = self._tokenizer(caption, truncation=True, max_length=self.max_length, return_tensors="pt").input_ids
+        with torch.autocast(device.type, enabled=False):
+            return model(ids.to(device, non_blocking=True)).last_hidden_state[0]

@@ -1,0 +1,190 @@
+"""The blocks' forward and backward passes as CUDA graphs.
+
+On short clips and images a block's hundred kernels can take longer to launch than to run. A graph launches them all at
+once, but always on the same addresses: so weights, gradients and activations keep their memory from step to step.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_cosmos import internals
+from lightning_cosmos.errors import require
+from lightning_cosmos.networks.fast.working_weights import WorkingWeights
+from lightning_cosmos.networks.predict.layers import Block
+
+
+class _Recording(NamedTuple):
+    """The graphs for one shape, and the tensors that they read and write."""
+
+    inputs: list[Tensor]
+    forward: torch.cuda.CUDAGraph
+    output: Tensor
+    d_output: Tensor
+    backward: list[torch.cuda.CUDAGraph]
+
+
+class BlockGraphs:
+    """Runs blocks as `WorkingWeights` does. Call `weights_changed` after an update. Dropping it frees its memory."""
+
+    def __init__(self) -> None:
+        self._stream = _capture_stream(torch.cuda.current_device())
+        self._stand_ins: dict[Tensor, Tensor] = {}  # they share the weights' memory, and own the gradients'
+        self._recordings: dict[tuple, _Recording] = {}
+        self._rounded = False
+        self._unrecorded = WorkingWeights()
+        self.bindings = 0  # each means recording all graphs again
+        self.awaited: tuple[object, int] | None = None  # the forward pass, and the block, whose backward pass is next
+
+    def weights_changed(self) -> None:
+        self._rounded = False
+        self._unrecorded.weights_changed()
+
+    @torch.compiler.disable
+    def run(self, blocks: Sequence[Block], *inputs: Tensor) -> Tensor:
+        if any(internals.has_hooks(block) for block in blocks):  # a replay would not call them
+            return self._unrecorded.run(blocks, *inputs)
+        if not self._stand_ins or any(_has_moved(*pair) for pair in self._stand_ins.items()):
+            self._bind(blocks, inputs[0].dtype)
+        key = tuple((tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in inputs)
+        if key not in self._recordings:
+            self._record(key, blocks, inputs)
+        if not self._rounded:
+            self._rounding.replay()
+            self._rounded = True
+        recording, ticket = self._recordings[key], object()
+        x = _Forward.apply(recording, *inputs)
+        for index, weights in enumerate(self._weights):
+            x = _Backward.apply(self, recording, (ticket, index), x, *weights)
+        self.awaited = (ticket, len(blocks) - 1)
+        return x
+
+    def _bind(self, blocks: Sequence[Block], dtype: torch.dtype) -> None:
+        """Gradients stay where they are, which under DDP is in its buckets."""
+        self._recordings, self._stand_ins, self._rounded = {}, {}, False
+        self.bindings += 1
+        self._weights = [list(block.parameters()) for block in blocks]
+        self._stand_ins = {weight: _stand_in(weight, weight.grad) for weights in self._weights for weight in weights}
+        self._working = WorkingWeights(self._stand_ins)
+        WorkingWeights().round(blocks[0], dtype)  # compiling its kernels cannot be captured
+        with self._capturing() as rounding:
+            for block in blocks:
+                self._working.round(block, dtype)
+        self._rounding = rounding  # only now, as the one before may not be destroyed during a capture
+
+    @contextmanager
+    def _capturing(self, pool: Any = None) -> Iterator[torch.cuda.CUDAGraph]:
+        graph = torch.cuda.CUDAGraph()
+        # The loader's and the checkpoint's threads go on using CUDA meanwhile.
+        with torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"):
+            yield graph
+
+    def _record(self, key: tuple, blocks: Sequence[Block], examples: Sequence[Tensor]) -> None:
+        # All shapes share one pool. The largest lays it out, or its pieces would be too small and it would grow.
+        if all(examples[0].numel() > other.output.numel() for other in self._recordings.values()):
+            self._recordings, self._pool = {}, torch.cuda.graph_pool_handle()
+        self._warm_up(blocks[0], _leaves(examples))
+        inputs, passes = _leaves(examples), []
+        x, d_output = inputs[0], torch.zeros_like(inputs[0])
+        with self._capturing(self._pool) as forward:
+            for block in blocks:
+                passes.append((x, self._working.run([block], x, *inputs[1:])))
+                x = passes[-1][1].detach().requires_grad_()
+        recording = _Recording(inputs, forward, x.detach(), d_output, backward=[])
+        while passes:  # a graph for each block, so that DDP reduces one's gradients while the next is computed
+            x, output = passes.pop()
+            with self._capturing(self._pool) as backward:
+                _backpropagate(output, d_output)
+            recording.backward.insert(0, backward)
+            d_output = x.grad  # type: ignore[assignment]
+        self._recordings[key] = recording
+
+    def _warm_up(self, block: Block, inputs: list[Tensor]) -> None:
+        """Compiling and tuning cannot be captured. This has gradients of its own, as the inputs may hold a NaN."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            stand_ins: dict[Tensor, Tensor] = {weight: _stand_in(weight, None) for weight in block.parameters()}
+            output = WorkingWeights(stand_ins).run([block], *inputs)
+            _backpropagate(output, torch.zeros_like(output))
+        torch.cuda.current_stream().wait_stream(self._stream)
+
+    def gradient_for_autograd(self, weight: Tensor) -> Tensor | None:
+        """Before a block's backward pass: None to add to the weight's gradient, or else the zeros to add to."""
+        total: Any = self._stand_ins[weight].grad
+        if weight.grad is not None and weight.grad.data_ptr() == total.data_ptr():
+            return None
+        return total.zero_().detach()
+
+
+class _Forward(torch.autograd.Function):
+    """Replays all forward passes. Its own backward pass comes last, and only collects the inputs' gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, recording: _Recording, *inputs: Tensor) -> Tensor:
+        ctx.recording = recording
+        for fixed, given in zip(recording.inputs, inputs, strict=True):
+            fixed.copy_(given)
+        recording.forward.replay()
+        return recording.output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, ctx.recording = ctx.recording.inputs, None  # a loss that someone keeps must not keep the pool
+        return None, *(None if fixed.grad is None else fixed.grad.clone() for fixed in inputs)
+
+
+class _Backward(torch.autograd.Function):
+    """Replays one block's backward pass. The gradient that it passes on only keeps the order."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, graphs: BlockGraphs, recording: _Recording, turn: tuple, x: Tensor, *weights: Tensor
+    ) -> Tensor:
+        ctx.state, ctx.turn = (graphs, recording, weights), turn
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, d_x: Tensor) -> tuple[Tensor | None, ...]:
+        plain = internals.backward_fills_all_gradients() and not torch.is_grad_enabled()
+        require(
+            plain and ctx.state and ctx.state[0].awaited == ctx.turn,
+            "cuda_graphs allows one forward and one backward pass through the network at a time, with no "
+            "torch.autograd.grad or second derivatives. Turn it off.",
+        )
+        (graphs, recording, weights), ctx.state, (ticket, index) = ctx.state, None, ctx.turn
+        graphs.awaited = (ticket, index - 1)
+        if index == len(recording.backward) - 1:
+            recording.d_output.copy_(d_x)
+        gradients = [graphs.gradient_for_autograd(weight) for weight in weights]
+        recording.backward[index].replay()
+        return None, None, None, d_x, *gradients
+
+
+@functools.cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """Always the same one, as cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+def _stand_in(weight: Tensor, gradient: Tensor | None) -> Tensor:
+    stand_in = weight.detach().requires_grad_()
+    stand_in.grad = torch.zeros_like(weight) if gradient is None else gradient.detach()
+    return stand_in
+
+
+def _has_moved(weight: Tensor, stand_in: Any) -> bool:
+    gradient = stand_in.grad if weight.grad is None else weight.grad
+    return weight.data_ptr() != stand_in.data_ptr() or gradient.data_ptr() != stand_in.grad.data_ptr()
+
+
+def _leaves(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in tensors]
+
+
+def _backpropagate(output: Tensor, gradient: Tensor) -> None:
+    with torch.autocast(output.device.type, enabled=False):  # as in an ordinary backward pass
+        output.backward(gradient)

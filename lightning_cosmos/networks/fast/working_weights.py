@@ -1,0 +1,131 @@
+"""Mixed precision for an update of several micro-batches.
+
+Autocast would round every weight again for each micro-batch, then widen its gradient, then add that to the total.
+Here weights are rounded once an update, and the matrix product itself adds to the float32 total.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_cosmos import internals
+from lightning_cosmos.kernels.dispatch import fuses
+from lightning_cosmos.kernels.float8 import Float8
+from lightning_cosmos.networks.fast.float8_layers import cast_weight
+from lightning_cosmos.networks.fast.matrices import Matrix, stack, wants_float8
+from lightning_cosmos.networks.predict.layers import Block
+
+
+class _Stack(NamedTuple):
+    name: str
+    weights: list[Tensor]
+    rounded: Tensor  # under FP8 it has only the shape
+    float8: Float8 | None
+    deferred: bool
+
+
+class WorkingWeights:
+    """Runs blocks on rounded weights. Call `weights_changed` after each update.
+
+    Args:
+        stand_ins: For each weight, another tensor to receive its gradient.
+    """
+
+    def __init__(self, stand_ins: Mapping[Tensor, Tensor] | None = None) -> None:
+        self._stand_ins = stand_ins or {}
+        self._stacks: dict[Block, list[_Stack]] = {}
+
+    def weights_changed(self) -> None:
+        self._stacks = {}
+
+    @torch.compiler.disable  # traced, it would add to the gradients that existed in the forward pass
+    def run(self, blocks: Sequence[Block], x: Tensor, text: Tensor, *rest: Tensor) -> Tensor:
+        for block in blocks:  # one at a time, so that its gradients follow its backward pass, for DDP to overlap
+            x = block(x, text, *rest, self._matrices(block, x, text))
+        return x
+
+    def round(self, block: Block, dtype: torch.dtype) -> list[_Stack]:
+        if block not in self._stacks:
+            self._stacks[block] = [
+                _round(name, layers, [self._stand_ins.get(layer.weight, layer.weight) for layer in layers], dtype)
+                for name, layers in block.stacks().items()
+            ]
+        return self._stacks[block]
+
+    def _matrices(self, block: Block, x_BTND: Tensor, text_BLE: Tensor) -> dict[str, Matrix]:
+        stacks = self.round(block, x_BTND.dtype)
+        weights = [weight for each in stacks for weight in each.weights]
+        takers = iter(_Collect.apply(stacks, x_BTND.shape[:-1].numel(), text_BLE.shape[:-1].numel(), *weights))
+        return {
+            each.name: Matrix(each.rounded, factors=(next(takers), next(takers)))
+            if each.deferred
+            else Matrix(next(takers), each.float8)
+            for each in stacks
+        }
+
+
+@torch.no_grad()
+def _round(name: str, layers: list[nn.Linear], weights: list[Tensor], dtype: torch.dtype) -> _Stack:
+    if weights[0].ndim == 1:  # autocast leaves these alone too
+        return _Stack(name, weights, stack(layers), None, deferred=False)
+    outputs, inputs = weights[0].shape
+    if wants_float8(layers):
+        blank = weights[0].new_empty_strided((len(weights) * outputs, inputs), (0, 0), dtype=dtype)
+        return _Stack(name, weights, blank, cast_weight(stack(layers)), deferred=False)
+    rounded = weights[0].new_empty((len(weights) * outputs, inputs), dtype=dtype)
+    for part, weight in zip(rounded.split(outputs), weights, strict=True):
+        part.copy_(weight)
+    return _Stack(name, weights, rounded, None, deferred=name not in Block.SMALL)
+
+
+class _Collect(torch.autograd.Function):
+    """Its outputs take a block's gradients, or their factors, on behalf of the weights.
+
+    Autograd is handed the first micro-batch's gradients. Later ones are added in place, and it is handed None, on which
+    DDP's hooks still fire.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, stacks: list[_Stack], tokens: int, text_tokens: int, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.targets = [(each.weights, each.deferred) for each in stacks]
+        takers, blank = [], stacks[0].rounded.new_empty(())
+        for each in stacks:
+            if each.deferred:
+                rows = text_tokens if each.name in Block.ON_TEXT else tokens
+                takers += [blank.expand(rows, width) for width in each.rounded.shape]
+            else:
+                takers.append(each.rounded.detach())
+        return tuple(takers)
+
+    @staticmethod
+    def backward(ctx: Any, *taken: Tensor) -> tuple[Tensor | None, ...]:
+        arrivals, gradients = iter(taken), []
+        for weights, deferred in ctx.targets:
+            if deferred:
+                parts, x = next(arrivals).T.chunk(len(weights)), next(arrivals)
+                gradients += [_add_product(weight, part, x) for weight, part in zip(weights, parts, strict=True)]
+            else:
+                gradients += map(_add, weights, next(arrivals).chunk(len(weights)))
+        return None, None, None, *gradients
+
+
+def _takes_addition(weight: Tensor) -> bool:
+    return weight.grad is not None and internals.backward_fills_all_gradients()
+
+
+def _add(weight: Any, gradient: Tensor) -> Tensor | None:
+    if not _takes_addition(weight):
+        return gradient.to(weight.dtype)
+    weight.grad.add_(gradient)
+    return None
+
+
+def _add_product(weight: Any, a: Tensor, b: Tensor) -> Tensor | None:
+    if not fuses(a):
+        return _add(weight, a @ b)
+    if not _takes_addition(weight):
+        return torch.mm(a, b, out_dtype=weight.dtype)
+    torch.addmm(weight.grad, a, b, out_dtype=weight.dtype, out=weight.grad)
+    return None

@@ -1,0 +1,203 @@
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_cosmos.contracts import derive_seed
+from lightning_cosmos.errors import require
+from lightning_cosmos.kernels.cross_attention import text_lengths
+from lightning_cosmos.kernels.modulation import add_and_modulate
+from lightning_cosmos.networks.lora import is_adapter
+from lightning_cosmos.networks.predict.layers import AdaLN, Block, TimeEmbedding, rope_table
+from lightning_cosmos.networks.predict.pretrained import open_pretrained
+from lightning_cosmos.parallel import sharding
+
+
+class CosmosDiT(nn.Module):
+    """The diffusion transformer of Cosmos Predict2 and Predict2.5. The defaults are Predict2-2B Video2World.
+
+    Args:
+        in_channels: Latent channels, plus one if the model takes a mask of given frames.
+        out_channels: Latent channels.
+        num_attention_heads: The width is this times `attention_head_dim`.
+        attention_head_dim: An even number, 12 or more.
+        num_layers: Transformer blocks.
+        mlp_ratio: The feed-forward width, as a multiple of the width.
+        text_embed_dim: Width of the text that cross-attention reads.
+        adaln_lora_dim: Rank of the per-layer modulation.
+        max_size: The largest latent (frames, height, width).
+        patch_size: Latent (frames, height, width) of a token; frames must be 1.
+        rope_scale: Stretches the rotary embedding in time, height and width.
+        concat_padding_mask: Take one more input channel that marks padded pixels.
+        crossattn_proj_in_channels: If set, text of this width is first projected to `text_embed_dim` (Predict2.5).
+        meta_init: Allocate no weights yet. A `CosmosModule` then makes them on each rank's device, after sharding.
+    """
+
+    def __init__(
+        self,
+        *,
+        in_channels: int = 17,
+        out_channels: int = 16,
+        num_attention_heads: int = 16,
+        attention_head_dim: int = 128,
+        num_layers: int = 28,
+        mlp_ratio: float = 4.0,
+        text_embed_dim: int = 1024,
+        adaln_lora_dim: int = 256,
+        max_size: tuple[int, int, int] = (128, 240, 240),
+        patch_size: tuple[int, int, int] = (1, 2, 2),
+        rope_scale: tuple[float, float, float] = (1.0, 3.0, 3.0),
+        concat_padding_mask: bool = True,
+        crossattn_proj_in_channels: int | None = None,
+        meta_init: bool = False,
+    ) -> None:
+        arguments = {name: value for name, value in locals().items() if name not in ("self", "meta_init", "__class__")}
+        super().__init__()
+        self.config: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in arguments.items()}
+        for name, value in self.config.items():
+            if value is not None and not isinstance(value, bool):
+                require(min(value if isinstance(value, tuple) else [value]) > 0, f"CosmosDiT: {name} must be positive.")
+        require(attention_head_dim >= 12 and attention_head_dim % 2 == 0, "attention_head_dim must be even and >= 12.")
+        require(patch_size[0] == 1, "CosmosDiT: patch_size must start with 1, as each frame has its own noise level.")
+        width, patch = num_attention_heads * attention_head_dim, math.prod(patch_size)
+        device = torch.empty(0).device
+        self.init_seed = int(torch.randint(1 << 62, (), device="cpu"))
+        self.block_runner: Any = None  # `WorkingWeights` or `BlockGraphs`, lent by the module for a training step
+        with torch.device("meta"):
+            inputs = (in_channels + concat_padding_mask) * patch
+            self.patch_embed = nn.ModuleDict({"proj": nn.Linear(inputs, width, bias=False)})
+            self.time_embed = TimeEmbedding(width)
+            self.transformer_blocks = nn.ModuleList(
+                Block(num_attention_heads, attention_head_dim, text_embed_dim, mlp_ratio, adaln_lora_dim)
+                for _ in range(num_layers)
+            )
+            self.norm_out = AdaLN(width, adaln_lora_dim, parts=2)
+            self.proj_out = nn.Linear(width, patch * out_channels, bias=False)
+            self.crossattn_proj = None
+            if crossattn_proj_in_channels:
+                self.crossattn_proj = nn.Sequential(nn.Linear(crossattn_proj_in_channels, text_embed_dim), nn.GELU())
+        if not meta_init and device.type != "meta":
+            self.to_empty(device=device)
+            self.reset_parameters()
+
+    @classmethod
+    def from_pretrained(cls, source: str, *, ema: bool | None = None, **architecture: Any) -> "CosmosDiT":
+        """Load a diffusers folder, a Hugging Face id, or NVIDIA's `.pt`.
+
+        Args:
+            source: A path, URL or hub id. Local paths touch no network.
+            ema: In a `.pt`, take `net_ema.` (True) or `net.` (False). By default the average, if it is there.
+            architecture: Constructor arguments that a `.pt` does not record, such as `rope_scale`.
+        """
+        pretrained = open_pretrained(source, ema, given=architecture)
+        net = cls(**pretrained.architecture, meta_init=True)
+        net.check_weights(pretrained.weights, str(source), pretrained.name_in_file)
+        net.to_empty(device="cpu").load_weights(pretrained.weights)
+        return net
+
+    def reset_parameters(self) -> None:
+        """Each tensor has a seed of its own, so that the weights are the same however they are sharded."""
+        for name, parameter in self.named_parameters():
+            part = sharding.local(parameter)
+            if name.endswith(("linear_2.weight", "lora_B.weight", "bias")) and "t_embedder" not in name:
+                part.zero_()
+            elif parameter.ndim == 1:
+                part.fill_(1.0)
+            else:
+                generator = torch.Generator(part.device).manual_seed(derive_seed(self.init_seed, name))
+                whole = torch.randn(parameter.shape, generator=generator, device=part.device, dtype=torch.float32)
+                part.copy_(sharding.local_part(whole, parameter).clamp_(-3, 3).mul_(parameter.shape[1] ** -0.5))
+
+    def check_weights(self, weights: Mapping[str, Tensor], source: str, spell: Callable = str) -> None:
+        """Refuse weights that would load only in part."""
+        shapes = {name: parameter.shape for name, parameter in self.named_parameters() if not is_adapter(name)}
+        faults = [f"{spell(name)} is missing" for name in shapes if name not in weights]
+        faults += [f"{spell(name)} has no place in the network" for name in weights if name not in shapes]
+        faults += [
+            f"{spell(name)} is {tuple(weights[name].shape)} instead of {tuple(shape)}"
+            for name, shape in shapes.items()
+            if name in weights and weights[name].shape != shape
+        ]
+        more = f" and {len(faults) - 3} more" if len(faults) > 3 else ""
+        remedy = "Check that the files are complete, and those of a Predict2 or Predict2.5 model of this size."
+        require(not faults, f"The weights in {source} do not fit: {'; '.join(faults[:3])}{more}. {remedy}")
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Copy this rank's part of each tensor."""
+        for name, parameter in self.named_parameters():
+            if name in weights:
+                sharding.local(parameter).copy_(sharding.local_part(weights[name], parameter))
+
+    def forward(
+        self,
+        x_BCTHW: Tensor,
+        timestep: Tensor,
+        text_BLE: Tensor,
+        *,
+        condition_mask: Tensor | None = None,
+        padding_mask: Tensor | None = None,
+    ) -> Tensor:
+        """`timestep` is (B,) or (B, T), `condition_mask` (B, T), and `padding_mask` (B, 1, H, W) at any resolution."""
+        (B, _, T, H, W), (_, p_h, p_w) = x_BCTHW.shape, self.config["patch_size"]
+        self._check_inputs(x_BCTHW, text_BLE)
+        blank = x_BCTHW.new_zeros(()).expand(B, 1, T, H, W)
+        channels = [x_BCTHW]
+        if x_BCTHW.shape[1] < self.config["in_channels"]:
+            channels.append(blank if condition_mask is None else blank + condition_mask.reshape(B, 1, T, 1, 1))
+        if self.config["concat_padding_mask"]:
+            resized = 0 if padding_mask is None else F.interpolate(padding_mask.to(blank.dtype), (H, W)).unsqueeze(2)
+            channels.append(blank + resized)
+        rows, columns = H // p_h, W // p_w
+        patches = torch.cat(channels, dim=1).reshape(B, -1, T, rows, p_h, columns, p_w).permute(0, 2, 3, 5, 1, 4, 6)
+        embed = self.patch_embed["proj"]
+        x = embed(patches.reshape(B, T, rows * columns, -1).to(self.proj_out.weight.dtype))
+
+        time, shared = self.time_embed(timestep.reshape(B, -1).expand(B, T))
+        rope = rope_table((T, rows, columns), self.config["attention_head_dim"], self.config["rope_scale"], x.device)
+        text = text_BLE.to(x.dtype) if self.crossattn_proj is None else self.crossattn_proj(text_BLE.to(x.dtype))
+        if torch.is_grad_enabled() and not x.requires_grad:
+            x.requires_grad_()  # under LoRA, so that the first block shares the others' compiled graph
+        final_modulation = self.norm_out(time, shared)
+        conditions = (text, text_lengths(text), time, shared, rope)
+        # Someone who compiles the whole model wants the blocks in that graph.
+        if self.block_runner is not None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            x = self.block_runner.run(list(self.transformer_blocks), x, *conditions)
+        else:
+            for block in self.transformer_blocks:
+                x = block(x, *conditions)
+
+        x = self.proj_out(add_and_modulate(x, *final_modulation)[1])
+        return x.reshape(B, T, rows, columns, p_h, p_w, -1).permute(0, 6, 1, 2, 4, 3, 5).reshape(B, -1, T, H, W)
+
+    def _check_inputs(self, x_BCTHW: Tensor, text_BLE: Tensor) -> None:
+        config, (_, C, *size) = self.config, x_BCTHW.shape
+        text_width = config["crossattn_proj_in_channels"] or config["text_embed_dim"]
+        require(
+            config["in_channels"] in (C, C + 1),
+            f"The latents have {C} channels, and the network's in_channels is {config['in_channels']}. Use the "
+            f"tokenizer that it was made for, or for a new one set in_channels {C + 1} and out_channels {C}.",
+        )
+        require(
+            text_BLE.shape[-1] == text_width,
+            f"The text embeddings are {text_BLE.shape[-1]} wide, and the network takes {text_width}. Use the text "
+            "encoder or the embeddings that it was made for, or for a new one set text_embed_dim.",
+        )
+        require(
+            all(n % p == 0 and n <= m for n, p, m in zip(size, config["patch_size"], config["max_size"], strict=True)),
+            f"Latents of {tuple(size)} must be multiples of {config['patch_size']}, and at most {config['max_size']}.",
+        )
+
+    def tokens(self, latent_size: tuple[int, ...]) -> int:
+        return math.prod(latent_size) // math.prod(self.config["patch_size"])
+
+    def training_flops(self, latent_size: tuple[int, ...], text_tokens: int) -> float:
+        """Matrix and attention FLOPs of one sample's forward and backward pass in the blocks, without recomputation."""
+        config, S, L = self.config, self.tokens(latent_size), text_tokens
+        D = config["num_attention_heads"] * config["attention_head_dim"]
+        linear = 2 * S * D * D * (6 + 2 * config["mlp_ratio"]) + 4 * L * config["text_embed_dim"] * D
+        attention = 4 * S * (S + L) * D
+        passes = 3 if self.proj_out.weight.requires_grad else 2  # frozen weights get no gradient
+        return config["num_layers"] * (passes * linear + 3 * attention)

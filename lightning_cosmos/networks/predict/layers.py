@@ -1,0 +1,175 @@
+"""The transformer's parts. Parameter names are those of diffusers, so its weights load as they are.
+
+Tokens are kept as (B, T, N, D): batch, frames, patches of a frame, width. What depends on the noise level is then
+computed once a frame, and broadcast.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_cosmos.kernels.cross_attention import attend, attend_to_text
+from lightning_cosmos.kernels.dispatch import wide
+from lightning_cosmos.kernels.gelu import gelu
+from lightning_cosmos.kernels.head_norm import normalise_heads
+from lightning_cosmos.kernels.modulation import add_and_modulate, add_gated
+from lightning_cosmos.networks.fast.matrices import Matrix, in_float8, matrix_of
+from lightning_cosmos.networks.lora import Projection, project
+
+
+def rope_table(grid: tuple[int, ...], head_dim: int, scale: tuple[float, ...], device: torch.device) -> Tensor:
+    """Cosines and sines, (tokens, 2, head_dim / 2). A head's channels are divided between time, height and width."""
+    spatial = head_dim // 6 * 2
+    angles = []
+    for axis, width in enumerate((head_dim - 2 * spatial, spatial, spatial)):
+        base = 10_000 * scale[axis] ** (width / (width - 2))  # NTK scaling stretches the slowest wave by `scale`
+        frequencies = base ** -(torch.arange(0, width, 2, device=device, dtype=torch.float32) / width)
+        positions = torch.arange(grid[axis], device=device, dtype=torch.float32)
+        shape = [size if other == axis else 1 for other, size in enumerate(grid)]
+        angles.append((positions[:, None] * frequencies).view(*shape, -1).expand(*grid, -1))
+    joined = torch.cat(angles, dim=-1).flatten(0, 2)
+    return torch.stack([joined.cos(), joined.sin()], dim=1)
+
+
+class Attention(nn.Module):
+    def __init__(self, heads: int, head_dim: int, context_dim: int | None = None) -> None:
+        super().__init__()
+        width = heads * head_dim
+        self.heads = heads
+        self.to_q = Projection(width, width)
+        self.to_k = Projection(context_dim or width, width)
+        self.to_v = Projection(context_dim or width, width)
+        self.norm_q = nn.RMSNorm(head_dim)  # these two only hold weights, for `normalise_heads`
+        self.norm_k = nn.RMSNorm(head_dim)
+        self.to_out = nn.ModuleList([Projection(width, width)])
+
+    def _heads(self, x_BSD: Tensor, matrix: Matrix, *layers: Projection) -> Tensor:
+        return project(x_BSD, matrix, *layers).unflatten(-1, (len(layers), self.heads, -1))
+
+    def _join(self, attended_BSHE: Tensor, matrix: Matrix, shape: torch.Size) -> Tensor:
+        return project(attended_BSHE.reshape(shape), matrix, *self.to_out)
+
+
+class SelfAttention(Attention):
+    def forward(self, x_BTND: Tensor, rope: Tensor, norms: Tensor, qkv: Matrix, out: Matrix) -> Tensor:
+        packed = self._heads(x_BTND.flatten(1, 2), qkv, self.to_q, self.to_k, self.to_v)
+        q, k, v = normalise_heads(packed, norms, rope)
+        return self._join(attend(q, k, v), out, x_BTND.shape)
+
+
+class CrossAttention(Attention):
+    def forward(
+        self, x_BTND: Tensor, text: Tensor, lengths: Tensor, norms: Tensor, q: Matrix, kv: Matrix, out: Matrix
+    ) -> Tensor:
+        queries = self._heads(x_BTND.flatten(1, 2), q, self.to_q).squeeze(2)
+        both = wide(norms[0]) * norms[1]  # with no rotation, the few keys can take both weights
+        k, v = normalise_heads(self._heads(text, kv, self.to_k, self.to_v), both[None])
+        return self._join(attend_to_text(queries, k, v, lengths), out, x_BTND.shape)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        up = nn.ModuleDict({"proj": Projection(width, hidden)})
+        self.net = nn.ModuleDict({"0": up, "2": Projection(hidden, width)})
+
+    def layers(self) -> tuple[Any, Any]:
+        return self.net["0"].proj, self.net["2"]
+
+    def forward(self, x: Tensor, up: Matrix, down: Matrix) -> Tensor:
+        first, second = self.layers()
+        if up.float8 is not None and down.float8 is not None and first.lora_A is None and second.lora_A is None:
+            return in_float8(x, up, down)
+        return project(gelu(project(x, up, first)), down, second)
+
+
+class AdaLN(nn.Module):
+    """AdaLN-LoRA: shift, scale and gate are a low-rank map of the time embedding, plus a part shared by all layers."""
+
+    def __init__(self, width: int, rank: int, parts: int = 3) -> None:
+        super().__init__()
+        self.linear_1 = nn.Linear(width, rank, bias=False)
+        self.linear_2 = nn.Linear(rank, parts * width, bias=False)
+
+    def forward(self, time_BTD: Tensor, shared_BTF: Tensor) -> tuple[Tensor, ...]:
+        return modulations(time_BTD, shared_BTF, self.linear_1.weight, self.linear_2.weight)
+
+
+def modulations(time_BTD: Tensor, shared_BTF: Tensor, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+    """The parts of several `AdaLN`s from their stacked weights, each (B, T, D). Their cost is in launching kernels."""
+    (B, T, D), rank = time_BTD.shape, up.shape[1]
+    low_NMR = F.linear(time_BTD, down).reshape(B * T, -1, rank).transpose(0, 1)
+    own_NMF = wide(low_NMR @ up.unflatten(0, (low_NMR.shape[0], -1)).mT)
+    total = own_NMF + shared_BTF.flatten(0, 1)[:, : own_NMF.shape[-1]]
+    return total.unflatten(2, (-1, D)).transpose(1, 2).contiguous().view(-1, B, T, D).unbind()
+
+
+class Block(nn.Module):
+    SMALL, ON_TEXT = ("adaln_down", "adaln_up", "qk_norms"), ("text_kv",)  # the other stacks multiply every token
+
+    def __init__(self, heads: int, head_dim: int, context_dim: int, mlp_ratio: float, adaln_rank: int) -> None:
+        super().__init__()
+        width = heads * head_dim
+        self.norm1 = AdaLN(width, adaln_rank)
+        self.attn1 = SelfAttention(heads, head_dim)
+        self.norm2 = AdaLN(width, adaln_rank)
+        self.attn2 = CrossAttention(heads, head_dim, context_dim)
+        self.norm3 = AdaLN(width, adaln_rank)
+        self.ff = FeedForward(width, int(width * mlp_ratio))
+
+    def stacks(self) -> dict[str, list[Any]]:
+        """All weights but adapters, in the groups that are used as one larger matrix."""
+        norms, own, text, (up, down) = (self.norm1, self.norm2, self.norm3), self.attn1, self.attn2, self.ff.layers()
+        return {
+            "adaln_down": [norm.linear_1 for norm in norms],
+            "adaln_up": [norm.linear_2 for norm in norms],
+            "qk_norms": [own.norm_q, own.norm_k, text.norm_q, text.norm_k],
+            "qkv": [own.to_q, own.to_k, own.to_v],
+            "out": [own.to_out[0]],
+            "text_q": [text.to_q],
+            "text_kv": [text.to_k, text.to_v],
+            "text_out": [text.to_out[0]],
+            "up": [up],
+            "down": [down],
+        }
+
+    def forward(
+        self,
+        x: Tensor,
+        text: Tensor,
+        lengths: Tensor,
+        time: Tensor,
+        shared: Tensor,
+        rope: Tensor,
+        matrices: dict[str, Matrix] | None = None,
+    ) -> Tensor:
+        m = matrices or {name: matrix_of(layers) for name, layers in self.stacks().items()}
+        parts = modulations(time, shared, m["adaln_down"].weight, m["adaln_up"].weight)
+        shift_1, scale_1, gate_1, shift_2, scale_2, gate_2, shift_3, scale_3, gate_3 = parts
+        own_norms, text_norms = m["qk_norms"].weight.view(2, 2, -1).unbind()
+        x, h = add_and_modulate(x, shift_1, scale_1)
+        x, h = add_and_modulate(x, shift_2, scale_2, self.attn1(h, rope, own_norms, m["qkv"], m["out"]), gate_1)
+        from_text = self.attn2(h, text, lengths, text_norms, m["text_q"], m["text_kv"], m["text_out"])
+        x, h = add_and_modulate(x, shift_3, scale_3, from_text, gate_2)
+        return add_gated(x, self.ff(h, m["up"], m["down"]), gate_3)
+
+
+class TimeEmbedding(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        layers = {"linear_1": nn.Linear(width, width, bias=False), "linear_2": nn.Linear(width, 3 * width, bias=False)}
+        self.t_embedder = nn.ModuleDict(layers)
+        self.norm = nn.RMSNorm(width, eps=1e-6)
+
+    def forward(self, timestep_BT: Tensor) -> tuple[Tensor, Tensor]:
+        """The input of every AdaLN, and the part of the modulation that they share."""
+        weight = self.norm.weight
+        half = len(weight) // 2
+        exponents = torch.arange(half, device=weight.device, dtype=torch.float32) * (-math.log(10_000) / half)
+        angles = wide(timestep_BT)[..., None] * exponents.exp()
+        waves = torch.cat([angles.cos(), angles.sin()], dim=-1).to(weight.dtype)
+        shared = self.t_embedder["linear_2"](F.silu(self.t_embedder["linear_1"](waves)))
+        return F.silu(self.norm(waves)).to(shared.dtype), shared

@@ -1,0 +1,76 @@
+"""Turning what was typed, or given to `build`, into what the parser takes."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from lightning_cosmos import storage
+from lightning_cosmos.checkpoints.find import FOLDER
+from lightning_cosmos.errors import InputError, log, require
+from lightning_cosmos.runs.configs import read_config
+from lightning_cosmos.runs.folder import CONFIG_FILE, flatten
+from lightning_cosmos.storage.recipes import NotDescribable, describe
+
+
+def with_checked_configs(args: Sequence[str], folder: Path) -> list[str]:
+    """Each `--config` replaced by a plain copy in `folder` that has passed our checks."""
+    result: list[str] = []
+    typed: list[str] = []
+    pending = iter(args)
+    for argument in pending:
+        flag, equals, value = argument.partition("=")
+        if flag not in ("--config", "-c"):
+            result.append(argument)
+            typed += [flag] if flag.startswith("--") else []
+            continue
+        source = value if equals else next(pending, "")
+        require(source, "--config needs a file or a name; `cosmos --help` lists the names.")
+        text, config = read_config(source)
+        if config is None:  # just comments
+            continue
+        # Escaped, since jsonargparse reads files in the locale's encoding.
+        copy = folder / f"{len(result)}.yaml"
+        copy.write_text(yaml.emit(yaml.parse(text), allow_unicode=False), encoding="ascii")
+        result += ["--config", str(copy)]
+        values = flatten(config)
+        if lost := [option for option in typed if option[2:] in values]:
+            log.warning(f"--config {source} overrides {', '.join(lost)}. Put options after the configs.")
+        if storage.name(source) == CONFIG_FILE and storage.list_names(storage.join(storage.parent(source), FOLDER)):
+            result += _of_the_run_in(storage.parent(source), values)
+    return result
+
+
+def _of_the_run_in(run: str, stored: Mapping[str, Any]) -> list[str]:
+    """A run's own config means that run and its data, from any directory, and even if they were moved."""
+    options = [f"--trainer.default_root_dir={run}"]
+    named = f"/{os.path.normpath(stored.get('trainer.default_root_dir', '.'))}"
+    if not storage.is_local(run) or not run.endswith(named):
+        return options
+    started_in = run.removesuffix(named)
+    for key in ("data.root", "data.cache"):
+        path = stored.get(key, "null")
+        if path != "null" and not os.path.exists(path) and os.path.exists(found := f"{started_in}/{path}"):
+            options.append(f"--{key}={os.path.normpath(found)}")
+    return options
+
+
+def as_option(key: str, value: Any) -> str:
+    if isinstance(value, str | os.PathLike | timedelta):
+        return f"--{key}={value if isinstance(value, timedelta) else os.fspath(value)}"
+
+    def plain(item: Any) -> Any:
+        return item.tolist() if isinstance(item, np.generic | np.ndarray) else describe(item)
+
+    try:
+        return f"--{key}={json.dumps(value, default=plain)}"
+    except NotDescribable:
+        raise InputError(
+            f"{key}: a config cannot record {repr(value)[:80]}. Give plain values, or an object as "
+            '{"class_path": "its.Class", "init_args": {...}}.'
+        ) from None

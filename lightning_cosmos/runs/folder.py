@@ -1,0 +1,138 @@
+"""A run folder under the command line: its lock, its config, and whether it resumes."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import yaml
+
+from lightning_cosmos import storage
+from lightning_cosmos.checkpoints.write import persist
+from lightning_cosmos.errors import InputError, RunError, brief, log
+from lightning_cosmos.storage.redaction import redact
+
+CONFIG_FILE = "config.yaml"
+_STORE_SECONDS = 30.0
+
+# What a checkpoint has settled. A change of one of these could not take effect, so it is refused.
+_SETTLED = (
+    "seed_everything",
+    "ckpt_path",
+    "data.seed",
+    "data.class_path",
+    "model.class_path",
+    "model.net",
+    "model.lora",
+    "model.pretrained",
+    "model.pretrained_ema",
+    "model.init_from",
+    "model.init_from_ema",
+    "model.optimizer.class_path",
+    "model.optimizer.amsgrad",
+)
+
+
+@contextmanager
+def locked(folder: str) -> Iterator[None]:
+    """The system drops this kind of lock when its process dies, and forked loader workers do not inherit it."""
+    if not storage.is_local(folder) or os.name != "posix":
+        yield
+        return
+    import fcntl
+
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        problem = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(f"{folder} cannot be the run folder: {problem}. Change --trainer.default_root_dir.") from error
+    with open(os.path.join(folder, ".lock"), "a+") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            file.seek(0)
+            raise InputError(
+                f"Another process ({file.read().strip()}) is training in {folder}. Stop it, or choose another "
+                "--trainer.default_root_dir."
+            ) from None
+        except OSError as error:
+            log.warning(f"{folder} cannot be locked ({brief(error)}); do not start a second run in it.")
+        with suppress(OSError):
+            os.ftruncate(file.fileno(), 0)
+            os.write(file.fileno(), f"pid {os.getpid()} on {os.uname().nodename}".encode())
+        yield
+
+
+def stored_config(folder: str) -> dict[str, Any] | None:
+    try:
+        data = storage.within(_STORE_SECONDS, lambda: storage.read_bytes(storage.join(folder, CONFIG_FILE)))
+    except FileNotFoundError:
+        return None
+    except Exception as error:
+        raise RunError(
+            f"Cannot read {redact(folder)} ({brief(error)}), so it is unknown whether there is a run to resume. Check "
+            "the address, the credentials and the store, then run again."
+        ) from error
+    with suppress(yaml.YAMLError):
+        if isinstance(config := yaml.safe_load(data), dict):
+            return config
+    raise InputError(f"{folder}/{CONFIG_FILE} is no config. Restore or delete it, or choose another run folder.")
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Values by the name of their command-line option."""
+    flat = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, prefix if key == "init_args" else f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def changes(earlier: Mapping[str, Any], present: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    before, now = flatten(earlier), flatten(present)
+    return {key: (before.get(key), now.get(key)) for key in {**before, **now} if before.get(key) != now.get(key)}
+
+
+def refuse_settled(earlier: Mapping[str, Any], present: Mapping[str, Any], folder: str) -> None:
+    known, has_lora = flatten(earlier), any(key.startswith("model.lora.") for key in flatten(present))
+    for key, (before, now) in changes(earlier, present).items():
+        harmless = (
+            key == "model.net.meta_init"
+            or (key not in known and f"{key.rpartition('.')[0]}.class_path" in known)  # a later release added it
+            or (key == "model.optimizer.class_path" and {before, now} == {None, "torch.optim.AdamW"})  # the default
+            or (key == "model.optimizer.amsgrad" and not before and not now)
+            or (key in ("ckpt_path", "model.init_from") and now is None)
+            or (key == "model.pretrained" and has_lora)  # it may have moved; its fingerprint is checked on loading
+        )
+        if not harmless and any(key == name or key.startswith(f"{name}.") for name in _SETTLED):
+            raise InputError(
+                f"--{key} was {before} and is now {now}, which cannot change when the run in {folder} resumes. Set it "
+                "back, or start a new run in another --trainer.default_root_dir (--model.init_from takes its weights)."
+            )
+
+
+def config_bytes(config: Mapping[str, Any]) -> bytes:
+    return yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True).encode()
+
+
+def store_config(folder: str, config: Mapping[str, Any], replaces_another: bool) -> None:
+    path = storage.join(folder, CONFIG_FILE)
+    kept = storage.join(folder, f"config.before-{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 1000:03d}.yaml")
+    try:
+        if replaces_another:
+            persist(lambda _: storage.copy(path, kept), 5)
+        persist(lambda _: storage.write_bytes(path, config_bytes(config)), 5)
+    except RunError as error:
+        raise RunError(f"Cannot write to {redact(folder)} ({error}). Check that it exists and allows it.") from error
+
+
+def set_aside(fallback: str) -> None:
+    """Checkpoints that an earlier, since deleted run of the same name left in the fallback folder."""
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    for name in storage.list_names(fallback):
+        if name.startswith("iter_"):
+            os.renames(storage.join(fallback, name), storage.join(fallback, f"before-{stamp}", name))
+            log.warning(f"{name} of an earlier run with this folder is now in {fallback}/before-{stamp}.")

@@ -1,0 +1,140 @@
+"""Rounding the weights once an update must change nothing but the time taken."""
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+
+from lightning_cosmos import build
+from lightning_cosmos.networks.fast import path as weight_lender
+from lightning_cosmos.networks.fast import working_weights
+from tests.commands import assert_same_run, column, fit, on_ranks, options
+
+ACCUMULATING = {"trainer.precision": "bf16-mixed", "trainer.accumulate_grad_batches": 3, "data.batch_size": 2}
+ACCUMULATING |= {"model.net.attention_head_dim": 16, "preview": None}
+ACCUMULATING |= {"model.cuda_graphs": True}  # a CPU has none, and goes on with rounded weights
+STACKS = 2 * 10  # of both blocks
+
+
+@pytest.fixture
+def roundings(monkeypatch):
+    calls, round_stack = [], working_weights._round
+    monkeypatch.setattr(working_weights, "_round", lambda *args: calls.append(args[0]) or round_stack(*args))
+    return calls
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_run_is_that_of_autocast(tmp_path, monkeypatch, roundings, fp8):
+    settings = ACCUMULATING | {"model.fp8": fp8, "model.optimizer.eps": 1e-3}
+    fit(tmp_path / "lent", settings)
+    assert len(roundings) == 6 * STACKS
+    monkeypatch.setattr(weight_lender, "_can_borrow", lambda module: False)
+    fit(tmp_path / "autocast", settings)
+    assert len(roundings) == 6 * STACKS
+    assert_same_run(tmp_path / "lent", tmp_path / "autocast", 0.02 if fp8 else 0)  # FP8's gradients pass through bf16
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model.lora.rank": 2},
+        {"model.activation_checkpointing": True},
+        {"trainer.accumulate_grad_batches": 1},
+        {"model.cuda_graphs": False},
+    ],
+    ids=str,
+)
+def test_no_copies_are_kept_unasked_or_where_they_would_only_take_memory(tmp_path, roundings, changes):
+    fit(tmp_path, ACCUMULATING | {"trainer.max_steps": 2} | changes)
+    assert column(tmp_path, "train/loss") and not roundings
+
+
+def test_compile_asks_for_them_too(tmp_path, roundings):
+    with torch.compiler.set_stance("force_eager"):
+        fit(tmp_path, ACCUMULATING | {"model.cuda_graphs": False, "model.compile": True})
+    assert len(roundings) == 6 * STACKS
+
+
+def test_a_hook_on_a_weight_sees_every_gradient(tmp_path):
+    trainer, model, data = build("quickstart", options(tmp_path, ACCUMULATING))
+    shapes, weight = [], model.net.transformer_blocks[0].attn1.to_k.weight
+    weight.register_hook(lambda gradient: shapes.append(gradient.shape))
+    trainer.fit(model, datamodule=data)
+    assert shapes == [weight.shape] * 18
+
+
+def test_copies_outlive_neither_an_update_nor_a_failed_run(tmp_path, roundings):
+    class FailOnce(Callback):
+        def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+            if batch_idx == 1:
+                raise ZeroDivisionError
+
+    trainer, model, data = build("quickstart", options(tmp_path / "failed", ACCUMULATING))
+    trainer.callbacks.append(FailOnce())
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(model, datamodule=data)
+    assert len(roundings) == STACKS and model._weight_lender._runner is None
+
+    trainer, _, data = build("quickstart", options(tmp_path / "again", ACCUMULATING))
+    step = model.training_step
+    model.training_step = lambda batch, batch_idx: None if batch_idx % 3 == 2 else step(batch, batch_idx)
+    trainer.fit(model, datamodule=data)
+    assert len(roundings) == 7 * STACKS
+
+
+@pytest.mark.parametrize("compiled", ["module", "net", "runner", "blocks"])
+def test_compiling_any_part_loses_no_gradient(tmp_path, monkeypatch, compiled):
+    def gradients(compiled):
+        settings = ACCUMULATING | {"trainer.max_steps": 3, "validation": None, "data.image_fraction": 0}
+        trainer, model, data = build("quickstart", options(tmp_path / str(compiled), settings))
+        seen = []
+        model.on_before_optimizer_step = lambda _: seen.extend(p.grad.flatten().clone() for p in model.parameters())
+        if compiled == "net":
+            model.net.compile(backend=backend)
+        if compiled == "runner":  # as when the compiler gives up on the network's frame, and goes on inside it
+            run = working_weights.WorkingWeights.run
+            monkeypatch.setattr(
+                working_weights.WorkingWeights, "run", torch.compile(lambda *a: run(*a), backend=backend)
+            )
+        for block in model.net.transformer_blocks if compiled == "blocks" else ():
+            block.compile(backend=backend)
+        trainer.fit(torch.compile(model, backend=backend) if compiled == "module" else model, datamodule=data)
+        return torch.cat(seen)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    graphs, expected = [], gradients(None)
+    try:
+        assert (gradients(compiled) - expected).norm() < 1e-3 * expected.norm()
+    finally:
+        torch.compiler.reset()
+    assert bool(graphs) == (compiled != "runner")
+
+
+def gradients_under_ddp(folder):
+    class Look(Callback):
+        def on_before_optimizer_step(self, trainer, pl_module, optimizer):
+            gradients = [parameter.grad for parameter in pl_module.parameters()]
+            seen.append(torch.cat([gradient.flatten() for gradient in gradients]))
+
+        def on_after_backward(self, trainer, pl_module):
+            if trainer.global_step > 1:  # DDP lays its buckets out anew after the first
+                storages.update(parameter.grad.untyped_storage().data_ptr() for parameter in pl_module.parameters())
+
+    results, storages, can_borrow = [], set(), weight_lender._can_borrow
+    for lend in (True, False):
+        seen = []
+        weight_lender._can_borrow = lambda module, lend=lend: lend and can_borrow(module)
+        settings = options(f"{folder}/{lend}", ACCUMULATING | {"trainer.devices": 2, "trainer.max_steps": 4})
+        trainer, model, data = build(["quickstart", "ddp"], settings)
+        trainer.callbacks.insert(0, Look())
+        trainer.fit(model, datamodule=data)
+        results.append(torch.stack(seen))
+    assert torch.equal(*results) and results[0].any()
+    assert torch.equal(*model.all_gather(results[0]))
+    assert len(storages) <= 4  # the gradients never leave the buckets
+
+
+def test_ddp_reduces_the_gradients_that_were_added_in_place(tmp_path):
+    on_ranks(2, gradients_under_ddp, tmp_path)

@@ -1,0 +1,97 @@
+import fcntl
+import os
+import platform
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_cosmos import storage
+from lightning_cosmos.callbacks import Checkpointer
+from lightning_cosmos.checkpoints import find_checkpoint, load_checkpoint
+from lightning_cosmos.storage.downloads import local_copy
+from tests.checkpoints.test_files import flip
+from tests.storage.stores import unreliable_store
+from tests.toy import Toy, make_trainer, toy_loader
+
+CONTENT = os.urandom(100_000)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return storage.cache_dir("downloads") / platform.node()
+
+
+def test_ranks_share_one_download_and_the_last_clears_up(bucket, folder):
+    storage.write_bytes(f"{bucket}/a.ckpt", CONTENT)
+    storage.write_bytes(folder / "killed.partial", b"debris")
+    all_have_it = threading.Barrier(4)
+
+    def rank(_):
+        with local_copy(f"{bucket}/a.ckpt") as path:
+            all_have_it.wait(120)
+            return Path(path).read_bytes()
+
+    with unreliable_store() as store, ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(rank, range(4))) == [CONTENT] * 4
+    assert len(CONTENT) <= store.read < 2 * len(CONTENT)
+    assert os.listdir(folder) == ["users.lock"]
+
+
+def test_a_copy_outlasts_other_users_and_a_changed_file_is_fetched_again(bucket, folder):
+    storage.write_bytes(f"{bucket}/a.ckpt", CONTENT)
+    with local_copy(f"{bucket}/a.ckpt") as first:
+        storage.write_bytes(f"{bucket}/a.ckpt", CONTENT[::-1])
+        with local_copy(f"{bucket}/a.ckpt") as second:
+            assert Path(second).read_bytes() == CONTENT[::-1]
+        assert Path(first).read_bytes() == CONTENT
+
+
+def test_a_file_system_without_locks(bucket, folder, monkeypatch):
+    def refuse(*_):
+        raise OSError("Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    storage.write_bytes(f"{bucket}/a.ckpt", CONTENT)
+    with local_copy(f"{bucket}/a.ckpt") as first, local_copy(f"{bucket}/a.ckpt") as second:
+        assert first != second and Path(first).read_bytes() == Path(second).read_bytes() == CONTENT
+    assert os.listdir(folder) == ["users.lock"]
+
+
+def train(run, steps, ckpt_path=None):
+    model = Toy()
+    model.register_buffer("ballast", torch.zeros(100_000))  # so that listings are small beside a checkpoint
+    trainer = make_trainer(Checkpointer(1), default_root_dir=run, max_steps=steps)
+    trainer.fit(model, toy_loader(), ckpt_path=ckpt_path)
+    return trainer
+
+
+@pytest.mark.parametrize("name", ["checkpoints", "checkpoints/iter_000000002.ckpt"])
+def test_a_resume_downloads_its_checkpoint_once(bucket, folder, name):
+    train(bucket, 2)
+    size = len(storage.read_bytes(find_checkpoint(bucket)))
+    assert not folder.exists()  # finding one takes no room on disk
+    with unreliable_store() as store:
+        assert train(bucket, 2, f"{bucket}/{name}").global_step == 2
+    assert store.written == 0 and size <= store.read < 1.5 * size
+    assert os.listdir(folder) == ["users.lock"]
+
+
+@pytest.mark.parametrize("truncate", [False, True])
+def test_a_damaged_download_is_skipped_and_makes_room(bucket, folder, capsys, monkeypatch, truncate):
+    train(bucket, 2)
+    newest = find_checkpoint(bucket)
+    storage.write_bytes(newest, storage.read_bytes(newest)[:-200]) if truncate else flip(newest)
+    copy, on_disk = storage.copy, []
+
+    def counting(source, target):
+        copy(source, target)
+        on_disk.append(sum(entry.suffix != ".lock" for entry in folder.iterdir()))
+
+    monkeypatch.setattr(storage, "copy", counting)
+    assert load_checkpoint(bucket)["global_step"] == 1
+    assert f"skipping a damaged checkpoint: {newest} " in capsys.readouterr().err
+    assert on_disk == [1, 1] and os.listdir(folder) == ["users.lock"]
