@@ -5,7 +5,9 @@ import torch
 
 from lightning_cosmos.kernels.gradients import TorchGradients, group_gradients
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+TRITON_DEVICES = ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
+DEVICES = ["cpu", *TRITON_DEVICES]
+KERNELS = {"gradients._measure", "gradients._rescale"}
 SIZES = (1, 7, 8191, 8192, 8193, 100_000)
 
 
@@ -23,6 +25,10 @@ def finite_parts(tensors):
     return [torch.where(tensor.isfinite(), tensor, 0).double().cpu() for tensor in tensors]
 
 
+def has_kernels(request):
+    return request.node.callspec.params["device"] != "cpu"
+
+
 CASES = [
     (torch.float32, 1.0, False, 0),
     (torch.float32, 1.0, True, 0),
@@ -36,9 +42,9 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", DEVICES, indirect=True)
 @pytest.mark.parametrize("dtype, magnitude, poison, offset", CASES)
-def test_matches_float64(device, dtype, magnitude, poison, offset):
+def test_matches_float64(request, device, launched, dtype, magnitude, poison, offset):
     tensors = gradients(device, dtype, magnitude, poison, offset)
     exact = finite_parts(tensors)
     squares = sum(part.square().sum() for part in exact)
@@ -53,23 +59,26 @@ def test_matches_float64(device, dtype, magnitude, poison, offset):
     for tensor, part in zip(tensors, exact, strict=True):
         tolerance = {"rtol": 4 * torch.finfo(dtype).eps, "atol": 1e-7 if dtype == torch.float16 else 0}
         torch.testing.assert_close(tensor.double().cpu(), part * scale.item(), **tolerance)
+    assert launched == (KERNELS if has_kernels(request) and dtype != torch.float64 else set())
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_nothing_is_touched_unless_asked(device):
+@pytest.mark.parametrize("device", DEVICES, indirect=True)
+def test_nothing_is_touched_unless_asked(request, device, launched):
     tensors, untouched = gradients(device, torch.float32, poison=True), gradients(device, torch.float32, poison=True)
     for group in group_gradients(tensors):
         group.rescale(*torch.tensor([1.0, 0.0], dtype=torch.float64, device=device))
     torch.testing.assert_close(tensors, untouched, rtol=0, atol=0, equal_nan=True)
+    assert launched == ({"gradients._rescale"} if has_kernels(request) else set())
 
 
-@pytest.mark.gpu
-def test_triton_serves_cuda_and_agrees_with_its_twin():
-    tensors, copies = (gradients("cuda", torch.float32, poison=True)[:-1] for _ in range(2))
-    (kernel,), twin = group_gradients(tensors), TorchGradients(copies)
+@pytest.mark.parametrize("device", TRITON_DEVICES, indirect=True)
+def test_triton_agrees_with_its_reference(device, launched):
+    tensors, copies = (gradients(device, torch.float32, poison=True)[:-1] for _ in range(2))
+    (kernel,), reference = group_gradients(tensors), TorchGradients(copies)
     assert type(kernel).__name__ == "TritonGradients"
-    torch.testing.assert_close(kernel.measure()[0], twin.measure()[0], rtol=1e-6, atol=0)
-    scale, clean = torch.tensor([0.37, 1.0], dtype=torch.float64, device="cuda")
+    torch.testing.assert_close(kernel.measure()[0], reference.measure()[0], rtol=1e-6, atol=0)
+    scale, clean = torch.tensor([0.37, 1.0], dtype=torch.float64, device=device)
     kernel.rescale(scale, clean)
-    twin.rescale(scale, clean)
+    reference.rescale(scale, clean)
     torch.testing.assert_close(tensors, copies)
+    assert launched == KERNELS

@@ -1,4 +1,4 @@
-"""Each kernel against its twin in float64, forward and backward."""
+"""Each kernel against its reference in float64, forward and backward: interpreted, and compiled on a GPU."""
 
 import copy
 
@@ -16,21 +16,27 @@ from lightning_cosmos.networks.fast.blocks import BlockForward
 from lightning_cosmos.networks.fast.fp8 import use_fp8
 from lightning_cosmos.networks.fast.working_weights import WorkingWeights
 
-pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
+CASTS = {"float8._peaks", "float8._cast"}
 
 
-def random(*shape, dtype=torch.float16):
-    return (torch.randn(*shape, device=DEVICE) + 0.3).to(dtype).requires_grad_()
+def cases(names, interpreter, cuda):
+    rows = [("interpreter", *case) for case in interpreter]
+    rows += [pytest.param("cuda", *case, marks=pytest.mark.gpu) for case in cuda]
+    return pytest.mark.parametrize(f"device, {names}", rows, indirect=["device"])
+
+
+def random(*shape, dtype, device):
+    return (torch.randn(*shape, device=device) + 0.3).to(dtype).requires_grad_()
 
 
 def error(actual, expected):
     return ((actual.double() - expected).norm() / expected.norm()).item()
 
 
-def assert_matches(fused, twin, inputs, constants=()):
+def assert_matches(fused, reference, inputs, constants=()):
     doubles = [tensor.detach().double().requires_grad_() for tensor in inputs]
-    actual, expected = fused(*inputs, *constants), twin(*doubles, *constants)
+    actual, expected = fused(*inputs, *constants), reference(*doubles, *constants)
     assert "Fused" in type(actual[0].grad_fn).__name__
     # Laid out as attention's gradients can be, with heads before tokens.
     incoming = [torch.randn_like(output.transpose(1, 2).contiguous()).transpose(1, 2) for output in actual]
@@ -41,20 +47,34 @@ def assert_matches(fused, twin, inputs, constants=()):
 
 
 @pytest.mark.parametrize("add", [False, True])
-@pytest.mark.parametrize(
+@cases(
     "shape, dtype",
-    [((2, 3, 196, 2048), torch.bfloat16), ((1, 1, 5, 5120), torch.float16), ((9, 9, 11, 36), torch.float16)],
+    interpreter=[
+        ((2, 2, 5, 64), torch.bfloat16),
+        ((1, 1, 1, 5120), torch.float16),
+        ((2, 3, 47, 36), torch.float16),  # backward programs get two tokens, one or none
+    ],
+    cuda=[((2, 3, 196, 2048), torch.bfloat16), ((1, 1, 5, 5120), torch.float16), ((9, 9, 11, 36), torch.float16)],
 )
-def test_modulation(shape, dtype, add):
+def test_modulation(device, launched, shape, dtype, add):
     torch.manual_seed(0)
-    shift, scale, gate = (random(*shape[:2], shape[3], dtype=torch.float32) for _ in range(3))
-    inputs = [random(*shape, dtype=dtype), shift, scale, *([random(*shape, dtype=dtype), gate] if add else [])]
+    shift, scale, gate = (random(*shape[:2], shape[3], dtype=torch.float32, device=device) for _ in range(3))
+    inputs = [random(*shape, dtype=dtype, device=device), shift, scale]
+    if add:
+        inputs += [random(*shape, dtype=dtype, device=device), gate]
     assert_matches(add_and_modulate, add_and_modulate_torch, inputs)
+    assert launched == {"modulation._forward", "modulation._backward"}
 
 
-@pytest.mark.parametrize(
+@cases(
     "shape, normalised, rotate, dtype",
-    [
+    interpreter=[
+        ((2, 4, 3, 4, 128), 2, True, torch.bfloat16),
+        ((2, 9, 3, 3, 12), 2, True, torch.float16),
+        ((2, 5, 2, 5, 128), 1, False, torch.float16),
+        ((2, 1, 1, 2, 64), 1, False, torch.float16),
+    ],
+    cuda=[
         ((2, 100, 3, 16, 128), 2, True, torch.bfloat16),
         ((1, 9, 3, 40, 128), 2, True, torch.float16),
         ((3, 17, 3, 3, 12), 2, True, torch.float16),
@@ -62,77 +82,96 @@ def test_modulation(shape, dtype, add):
         ((2, 1, 1, 2, 64), 1, False, torch.float16),
     ],
 )
-def test_head_norm(shape, normalised, rotate, dtype):
+def test_head_norm(device, launched, shape, normalised, rotate, dtype):
     torch.manual_seed(0)
-    inputs = [random(*shape, dtype=dtype), random(normalised, shape[4], dtype=torch.float32)]
-    rope = torch.randn(shape[1], 2, shape[4] // 2, device=DEVICE) if rotate else None
-    assert_matches(normalise_heads, normalise_heads_torch, inputs, [rope])
+    packed = random(*shape, dtype=dtype, device=device)
+    weights = random(normalised, shape[4], dtype=torch.float32, device=device)
+    rope = torch.randn(shape[1], 2, shape[4] // 2, device=device) if rotate else None
+    assert_matches(normalise_heads, normalise_heads_torch, [packed, weights], [rope])
+    assert launched == {"head_norm._forward", "head_norm._backward"}
 
 
-@pytest.mark.parametrize(
+@cases(
     "queries, keys, lengths, dtype",
-    [
+    interpreter=[  # which cannot multiply bfloat16 matrices
+        ((1, 64, 2, 128), 128, [128], torch.float16),
+        ((4, 70, 2, 64), 200, [200, 70, 64, 0], torch.float16),
+        ((2, 2050, 1, 64), 70, [66, 30], torch.float16),  # the queries are split, unevenly
+        ((1, 1, 3, 64), 7, [5], torch.float16),
+    ],
+    cuda=[
         ((2, 300, 4, 128), 512, [512, 512], torch.bfloat16),
         ((4, 150, 2, 128), 200, [200, 70, 64, 0], torch.float16),
         ((1, 4200, 2, 128), 512, [130], torch.float16),  # the queries are split
         ((1, 1, 3, 64), 7, [5], torch.float16),
     ],
 )
-def test_cross_attention(queries, keys, lengths, dtype):
-    if not is_hopper(torch.device(DEVICE)):
-        pytest.skip("other GPUs run the twin")
+def test_cross_attention(device, launched, queries, keys, lengths, dtype):
+    if device == "cuda" and not is_hopper(torch.device(device)):
+        pytest.skip("other GPUs run the reference")
     torch.manual_seed(0)
-    lengths = torch.tensor(lengths, dtype=torch.int32, device=DEVICE)
-    real = (torch.arange(keys, device=DEVICE) < lengths[:, None])[:, :, None, None, None]
+    lengths = torch.tensor(lengths, dtype=torch.int32, device=device)
+    real = (torch.arange(keys, device=device) < lengths[:, None])[:, :, None, None, None]
 
     def padded(attention):
         return lambda q, packed: (attention(q, *(packed * real).unbind(2), lengths),)
 
-    inputs = [random(*queries, dtype=dtype), random(queries[0], keys, 2, *queries[2:], dtype=dtype)]
+    inputs = [random(*shape, dtype=dtype, device=device) for shape in (queries, (queries[0], keys, 2, *queries[2:]))]
     assert_matches(padded(attend_to_text), padded(attend_to_text_torch), inputs)
+    assert launched == {f"cross_attention.{name}" for name in ("_forward", "_query_backward", "_key_backward")}
 
 
-FLOAT8_CASES = [((3000, 2048), 3072, torch.bfloat16), ((48, 80), 48, torch.float32), ((7, 16), 0, torch.float16)]
+float8_cases = cases(
+    "shape, columns, source",
+    interpreter=[((131, 144), 256, torch.bfloat16), ((48, 80), 48, torch.float32), ((7, 16), 0, torch.float16)],
+    cuda=[((3000, 2048), 3072, torch.bfloat16), ((48, 80), 48, torch.float32), ((7, 16), 0, torch.float16)],
+)
 
 
-def assert_same_cast(ours, twin, columns):
-    torch.testing.assert_close(ours.unit, twin.unit)
-    assert error(ours.by_rows, twin.by_rows.double()) < 0.01  # a few values round to the other neighbour
+def assert_same_cast(ours, reference, columns):
+    torch.testing.assert_close(ours.unit, reference.unit)
+    assert error(ours.by_rows, reference.by_rows.double()) < 0.01  # a few values round to the other neighbour
     transposed = torch.nn.functional.pad(ours.by_rows.float().T, (0, columns - len(ours.by_rows)))
     assert torch.equal(ours.by_columns.float(), transposed)
 
 
 @pytest.mark.parametrize("dtype, gelu", [(float8.VALUES, False), (float8.VALUES, True), (float8.GRADIENTS, False)])
-@pytest.mark.parametrize("shape, columns, source", FLOAT8_CASES)
-def test_float8_cast(shape, columns, source, dtype, gelu):
+@float8_cases
+def test_float8_cast(device, launched, shape, columns, source, dtype, gelu):
     torch.manual_seed(0)
-    x = random(*shape, dtype=source).detach()
+    x = random(*shape, dtype=source, device=device).detach()
     assert_same_cast(float8.cast(x, dtype, columns, gelu), float8.cast_torch(x, dtype, columns, gelu), columns)
+    assert launched == CASTS
 
 
-@pytest.mark.parametrize("shape, columns, source", FLOAT8_CASES)
-def test_float8_cast_through_gelu(shape, columns, source):
+@float8_cases
+def test_float8_cast_through_gelu(device, launched, shape, columns, source):
     torch.manual_seed(0)
-    d_out, x = (random(*shape, dtype=source).detach() for _ in range(2))
+    d_out, x = (random(*shape, dtype=source, device=device).detach() for _ in range(2))
     arguments = (d_out, x, float8.cast(x, float8.VALUES, 0, gelu=True).unit, columns)
-    (ours, gelu), (twin, twins_gelu) = (
+    launched.clear()
+    (ours, gelu), (reference, reference_gelu) = (
         float8.cast_gelu_backward(*arguments),
         float8.cast_gelu_backward_torch(*arguments),
     )
-    assert_same_cast(ours, twin, columns)
-    assert gelu.shape == twins_gelu.shape and (not columns or error(gelu, twins_gelu.double()) < 0.01)
+    assert_same_cast(ours, reference, columns)
+    assert gelu.shape == reference_gelu.shape and (not columns or error(gelu, reference_gelu.double()) < 0.01)
+    assert launched == CASTS
 
 
 @pytest.mark.parametrize("fault", [float("nan"), float("inf")])
-def test_a_float8_cast_hides_no_fault_and_takes_zeros(fault):
-    x = torch.zeros(20, 32, device=DEVICE, dtype=torch.bfloat16)
+@pytest.mark.parametrize("device", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_a_float8_cast_hides_no_fault_and_takes_zeros(device, launched, fault):
+    x = torch.zeros(20, 32, device=device, dtype=torch.bfloat16)
     zeros = float8.cast(x, torch.float8_e5m2, 128)
     assert not (zeros.by_rows.float() * zeros.unit).any()
     x[3, 4] = fault
     faulty = float8.cast(x, torch.float8_e5m2, 128)
     assert not faulty.by_rows.float()[3, 4].isfinite() and not faulty.by_columns.float()[4, 3].isfinite()
+    assert launched == CASTS
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "compile, recompute, runner, fp8",
     [
