@@ -1,10 +1,11 @@
-"""What modules, data and callbacks agree on: batch keys, step outputs, seeds and file names."""
+"""What modules, data and callbacks agree on: batch keys, step outputs, seeds, and what each may ask of another."""
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_cosmos.errors import InputError
@@ -25,6 +26,39 @@ IS_FILLER = "is_filler"  # a repeated batch that only keeps a rank in step with 
 Batch = Mapping[str, Any]
 ModalityFn = Callable[[Any], str | None]
 BatchSizeFn = Callable[[Any], int]
+
+
+class Mean(NamedTuple):
+    """A value in a step's output that speaks of only some of the batch's samples, or of none."""
+
+    value: Tensor | float
+    samples: Tensor | float
+
+
+@runtime_checkable
+class HasClipSize(Protocol):
+    clip_size: tuple[int, ...] | None  # of a data module: frames, height and width in pixels, if it knows them
+
+
+@runtime_checkable
+class HasPreviewBatch(Protocol):
+    def preview_batch(self, count: int) -> Batch: ...
+
+
+@runtime_checkable
+class Generates(Protocol):
+    def generate_like(self, batch: Batch, *, prompts: Sequence[str] | None, count: int, **options: Any) -> Tensor: ...
+
+
+def data_rank(trainer: Any) -> tuple[int, int]:
+    """Which share of the data this process reads, and of how many. A strategy may give several ranks the same."""
+    shares = trainer and trainer.distributed_sampler_kwargs
+    return (shares["rank"], shares["num_replicas"]) if shares else (0, 1)
+
+
+def pad_text(text_LE: Tensor, length: int) -> Tensor:
+    """Cut, or padded with zeros. A network finds a text's length by those zeros."""
+    return text_LE if len(text_LE) == length else F.pad(text_LE, (0, 0, 0, length - len(text_LE)))
 
 
 def batch_modality(batch: Any, module: object = None, modality_fn: ModalityFn | None = None) -> str | None:
@@ -67,14 +101,14 @@ def _leading_size(value: Any) -> int | None:
     return next((size for item in value if (size := _leading_size(item)) is not None), None)
 
 
-def step_output(outputs: Any, key: str = "loss") -> Tensor | float | None:
-    """One value of what a training or validation step returned."""
-    value = outputs.get(key) if isinstance(outputs, Mapping) else outputs if key == "loss" else None
+def step_loss(outputs: Any) -> Tensor | float | None:
+    """The loss in what a training or validation step returned."""
+    value = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
     return value if isinstance(value, Tensor | float | int) else None
 
 
 def trained_on(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
-    """What `FolderDataModule` recorded, if anything. Lightning files it under the name of a subclass, if one ran."""
+    """What the data module recorded, if anything. Lightning files it under the name of its class."""
     return next((state for state in checkpoint.values() if isinstance(state, Mapping) and "clip_size" in state), {})
 
 

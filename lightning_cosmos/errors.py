@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Collection
 
 log = logging.getLogger("lightning_cosmos")
 
@@ -27,6 +28,10 @@ def brief(error: BaseException) -> str:
     """Another library's exception as one short line."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__
+
+
+def listed(names: Collection[str], most: int = 6) -> str:
+    return ", ".join(list(names)[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def printable(text: str) -> str:

@@ -24,9 +24,11 @@ from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.checkpoints.saver import BackgroundSaver
 from lightning_cosmos.checkpoints.signals import StopRequests
 from lightning_cosmos.checkpoints.write import DEFAULT_TIMEOUT, copy_checkpoint
+from lightning_cosmos.data.stream_module import StreamDataModule
 from lightning_cosmos.data.workers import shield_worker
 from lightning_cosmos.errors import RunError, brief, log, require
 from lightning_cosmos.parallel import sharding
+from lightning_cosmos.parallel.strategy import FSDP2Strategy
 
 _RESTARTED_LOADER = "You're resuming from a checkpoint that ended before the epoch ended"  # Lightning's warning
 
@@ -92,7 +94,7 @@ class Checkpointer(EveryN, Checkpoint):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require(isinstance(trainer, Trainer), "Checkpointer needs `lightning.pytorch`, not `pytorch_lightning`.")
         strategy = trainer.strategy
-        foreign_shards = isinstance(strategy, ModelParallelStrategy) and not hasattr(strategy, "saves_shards")
+        foreign_shards = isinstance(strategy, ModelParallelStrategy) and not isinstance(strategy, FSDP2Strategy)
         require(
             not foreign_shards and not internals.saves_fsdp1_shards(strategy),
             f"Checkpointer cannot resume {type(strategy).__name__}'s sharded format. Use "
@@ -120,8 +122,10 @@ class Checkpointer(EveryN, Checkpoint):
         self._stop = StopRequests(trainer, _host_group(trainer), self.resources) if twins[-1] is self else None
         self.resources.callback(self._saver.close)
         position = self._position = Position(trainer, self.skip_trained_batches, lambda: feed_watchdogs(trainer))
-        hooks = (lambda: self._before_epoch(trainer), position.before_loader_opens, position.before_first_batch)
-        self.resources.enter_context(internals.epoch_hooks(trainer, *hooks))
+        # Only an ordinary loader's replay needs more than Lightning's hooks. A stream keeps its own position.
+        if self.skip_trained_batches and not isinstance(trainer.datamodule, StreamDataModule):  # type: ignore[attr-defined]
+            hooks = (lambda: self._before_epoch(trainer), position.before_loader_opens, position.before_first_batch)
+            self.resources.enter_context(internals.epoch_hooks(trainer, *hooks))
 
     def check_start(self, trainer: Trainer) -> None:
         if self._saver is not None and not self._start_checked:
@@ -182,7 +186,7 @@ class Checkpointer(EveryN, Checkpoint):
         self._owed = _is_unstable(trainer)
         if not self._owed:
             self._save(trainer, prune=True)
-            is_one_file = not getattr(trainer.strategy, "saves_shards", False)  # a folder cannot be replaced atomically
+            is_one_file = not isinstance(trainer.strategy, FSDP2Strategy)  # a folder cannot be replaced atomically
             self._after_epoch = trainer.is_last_batch and is_one_file and self._position.is_ours_to_keep
 
     def _prepare(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -8,7 +8,7 @@ from lightning_cosmos.callbacks.every_n import EveryN
 from lightning_cosmos.callbacks.grad_clip import GradClip
 from lightning_cosmos.callbacks.lookup import callbacks_of
 from lightning_cosmos.callbacks.window import across_ranks, as_scalar, to_floats
-from lightning_cosmos.contracts import step_output
+from lightning_cosmos.contracts import step_loss
 from lightning_cosmos.errors import RunError, require
 from lightning_cosmos.parallel import sharding
 
@@ -48,7 +48,7 @@ class DivergenceGuard(EveryN):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        loss = step_output(outputs)
+        loss = step_loss(outputs)
         for step in range(self._iteration, max(trainer.global_step, self._iteration + 1)):
             if loss is not None:
                 self._losses.append((step, as_scalar(loss)))

@@ -8,8 +8,8 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_cosmos import contracts, storage
 from lightning_cosmos.callbacks.timing import PauseAware, synchronize
-from lightning_cosmos.callbacks.window import WindowedCallback, across_ranks, as_scalar, emit
-from lightning_cosmos.contracts import BatchSizeFn, step_output
+from lightning_cosmos.callbacks.window import Term, WindowedCallback, across_ranks, as_scalar, emit
+from lightning_cosmos.contracts import BatchSizeFn, step_loss
 from lightning_cosmos.errors import log, require
 from lightning_cosmos.storage import uploads
 
@@ -43,7 +43,7 @@ class IterSpeed(PauseAware, WindowedCallback):
         peak_flops: float | None = None,
         batch_size_fn: BatchSizeFn | None = None,
     ) -> None:
-        super().__init__(every_n, "samples")
+        super().__init__(every_n)
         require(hit_thres >= 0, f"IterSpeed: hit_thres is {hit_thres}; use 0 or more.")
         require(save_every_log_n >= 1, f"IterSpeed: save_every_log_n is {save_every_log_n}; use 1 or more.")
         self.hit_thres = hit_thres
@@ -85,7 +85,7 @@ class IterSpeed(PauseAware, WindowedCallback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         size = self.batch_size_fn(batch)
-        self._window.count("samples", size)
+        self._window.update(Term("samples", size))
         self._work["samples"] += size
         for name in self._reported:
             amount = getattr(pl_module, f"{name}_per_batch")
@@ -136,7 +136,7 @@ class IterSpeed(PauseAware, WindowedCallback):
 
 
 def _loss_text(trainer: Trainer, outputs: Any) -> str:
-    loss = step_output(outputs)
+    loss = step_loss(outputs)
     return "" if loss is None else f", loss {float(as_scalar(loss)) * trainer.accumulate_grad_batches:.4g}"
 
 

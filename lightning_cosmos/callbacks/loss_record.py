@@ -1,20 +1,22 @@
 import json
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
 
 from lightning_cosmos import contracts, storage
 from lightning_cosmos.callbacks.lookup import callbacks_of
-from lightning_cosmos.callbacks.window import Total, Window, WindowedCallback, as_scalar, combine, emit
-from lightning_cosmos.contracts import BatchSizeFn, ModalityFn, batch_modality, step_output
+from lightning_cosmos.callbacks.window import Term, Total, Window, WindowedCallback, as_scalar, combine, emit
+from lightning_cosmos.contracts import BatchSizeFn, ModalityFn, batch_modality, step_loss
 from lightning_cosmos.errors import log, require
+from lightning_cosmos.parallel import sharding
 from lightning_cosmos.storage import uploads
 
 _MODALITIES = ("image", "video", "other")
-_LOSSES = ("loss", "edm_loss")
-_SERIES = tuple(f"{modality}_{loss}" for modality in _MODALITIES for loss in _LOSSES)
 _MAX_REPORTS = 10  # lines about non-finite losses, a window and rank
 
 
@@ -22,7 +24,7 @@ class LossRecord(WindowedCallback):
     """Record image, video and overall losses as means over all samples on all ranks, and the validation loss.
 
     A NaN or infinite loss stays out of the means; it is counted and reported. Steps must return their loss, as a
-    tensor or as a dict with `loss` and optionally `edm_loss`.
+    tensor or as a dict with `loss`. Every other scalar in the dict is recorded too, over the batches that have it.
 
     Args:
         logging_iter_multiplier: The window, in multiples of `trainer.log_every_n_steps`. Above 1 the prefix `train`
@@ -48,7 +50,7 @@ class LossRecord(WindowedCallback):
         modality_fn: ModalityFn | None = None,
         batch_size_fn: BatchSizeFn | None = None,
     ) -> None:
-        super().__init__(None, *_SERIES, "samples", "replaced")
+        super().__init__(None)
         positive = {"logging_iter_multiplier": logging_iter_multiplier, "save_every_log_n": save_every_log_n}
         for name, value in {**positive, "acc_freq": 1 if acc_freq is None else acc_freq}.items():
             require(value >= 1, f"LossRecord: {name} is {value}; use a positive whole number.")
@@ -59,8 +61,8 @@ class LossRecord(WindowedCallback):
         self.modality_fn = modality_fn
         self.batch_size_fn = batch_size_fn or contracts.batch_size
         self._tag = "" if logging_iter_multiplier == 1 else f"@{logging_iter_multiplier}"
-        self._validation = Window(*_SERIES)
-        self._micro = Window("loss")
+        self._validation = Window()
+        self._micro = Window()
         self._leads = True
 
     @property
@@ -77,24 +79,28 @@ class LossRecord(WindowedCallback):
         if stage != TrainerFn.FITTING:
             self._iteration = trainer.global_step  # a loaded checkpoint replaces it
 
-    def _add(self, window: Window, module: LightningModule, outputs: Any, batch: Any, size: int, scale: int) -> None:
+    def _terms(self, module: LightningModule, outputs: Any, batch: Any, size: int, scale: int) -> Iterator[Term]:
         modality = batch_modality(batch, module, self.modality_fn) or "other"
-        for key, factor in (("loss", scale), ("edm_loss", 1)):
-            if (value := step_output(outputs, key)) is not None:
-                window.add(f"{modality}_{key}", as_scalar(value), size, factor, self._iteration + 1)
+        for key, output in outputs.items() if isinstance(outputs, Mapping) else [("loss", outputs)]:
+            value, samples = output if isinstance(output, contracts.Mean) else (output, size)
+            if isinstance(value, Tensor) and key not in ("loss", "edm_loss"):
+                # A copy, since it is read later and may be a weight or a counter. Larger ones are predictions.
+                value = None if value.ndim or value.is_complex() else sharding.local(value).clone()
+            if isinstance(value, Tensor | float | int | np.number):
+                yield Term(
+                    f"{modality}_{key}", as_scalar(value), samples, scale if key == "loss" else 1, self._iteration + 1
+                )
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        size = self.batch_size_fn(batch)
+        size, replaced = self.batch_size_fn(batch), batch.get(contracts.REPLACED, ()) if isinstance(batch, dict) else ()
         accumulation = trainer.accumulate_grad_batches  # Lightning has divided `loss`, and only `loss`, by it
-        self._window.count("samples", size)
-        if isinstance(batch, dict):
-            self._window.count("replaced", len(batch.get(contracts.REPLACED, ())))
-        self._add(self._window, pl_module, outputs, batch, size, accumulation)
+        terms = self._terms(pl_module, outputs, batch, size, accumulation)
+        self._window.update(Term("samples", size), Term("replaced", len(replaced)), *terms)
         if self.acc_freq:
-            if (loss := step_output(outputs)) is not None:
-                self._micro.add("loss", as_scalar(loss), size, accumulation)
+            if (loss := step_loss(outputs)) is not None:
+                self._micro.update(Term("loss", as_scalar(loss), size, accumulation))
             if (batch_idx + 1) % self.acc_freq == 0 and (micro := self._micro.close(trainer)["loss"]).weight:
                 key = f"train{self._tag}/micro_loss_{batch_idx % accumulation + 1}"
                 emit(trainer, {key: micro.mean}, max(self._iteration + 1, trainer.global_step))
@@ -129,16 +135,16 @@ class LossRecord(WindowedCallback):
 
     def _report_unstable(self, trainer: Trainer) -> None:
         self._window.read()
-        events = [event for event in self._window.nonfinite_events if "edm" not in event[0]] if self._leads else []
-        self._window.nonfinite_events.clear()
-        for series, value, iteration in events[:_MAX_REPORTS]:
+        events = [term for term in self._window.nonfinite if self._leads and term.series.partition("_")[2] == "loss"]
+        self._window.nonfinite.clear()
+        for series, value, _, _, iteration in events[:_MAX_REPORTS]:
             kind = series.replace("other_", "").replace("_", " ")
             log.warning(f"unstable {kind} ({value}) at iteration {iteration} on rank {trainer.global_rank}.")
         if len(events) > _MAX_REPORTS:
             log.warning(f"{len(events) - _MAX_REPORTS} more unstable losses on rank {trainer.global_rank}.")
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._validation.clear()
+        self._validation.reset()
 
     def on_validation_batch_end(
         self,
@@ -149,9 +155,9 @@ class LossRecord(WindowedCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        is_prediction = isinstance(outputs, torch.Tensor) and outputs.numel() > 1
+        is_prediction = isinstance(outputs, Tensor) and outputs.numel() > 1
         if self._leads and not is_prediction and (size := self.batch_size_fn(batch)):
-            self._add(self._validation, pl_module, outputs, batch, size, 1)
+            self._validation.update(*self._terms(pl_module, outputs, batch, size, 1))
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._leads or trainer.sanity_checking:
@@ -187,6 +193,7 @@ def _overall(totals: dict[str, Total], loss: str) -> Total:
 
 
 def _means(prefix: str, totals: dict[str, Total]) -> dict[str, float]:
-    named = {loss: _overall(totals, loss) for loss in _LOSSES}
-    named.update({name: totals[name] for name in _SERIES if not name.startswith("other")})
+    series = [name for name in totals if name.partition("_")[0] in _MODALITIES]
+    named = {key: _overall(totals, key) for key in sorted({name.partition("_")[2] for name in series})}
+    named |= {name: totals[name] for name in series if not name.startswith("other") and totals[name].weight}
     return {f"{prefix}/{name}": total.mean for name, total in named.items() if total.weight}

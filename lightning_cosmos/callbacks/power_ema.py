@@ -14,6 +14,7 @@ from lightning_cosmos.checkpoints.format import EMA_KEY
 from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.errors import log, require
 from lightning_cosmos.parallel import sharding
+from lightning_cosmos.parallel.strategy import FSDP2Strategy
 
 
 class PowerEMA(ScopedCallback):
@@ -173,7 +174,7 @@ class PowerEMA(ScopedCallback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._catch_up(trainer, pl_module)
         group = sharding.flat_shard_group(trainer.model)
-        keep_sharded = getattr(trainer.strategy, "saves_shards", False)
+        keep_sharded = isinstance(trainer.strategy, FSDP2Strategy)
         state: dict[str, Any] = {}
         for name, parameter in _parameters(pl_module).items():
             if name not in self._average:

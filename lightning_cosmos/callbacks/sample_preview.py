@@ -24,7 +24,7 @@ _MIN_TILE_PIXELS = 96  # tiny samples are enlarged to be seen
 
 
 class SamplePreview(EveryN):
-    """Write a grid of samples to `samples/iter_N.gif`, and to W&B, with the averaged weights if there are any.
+    """Write a grid of samples to `samples/iter_N.gif`, and to W&B, with the EMA weights if there are any.
 
     A `DiffusionModule` draws them with the same noise each time, for `prompts` or else for validation captions. Other
     models need `sample_fn`.
@@ -69,15 +69,15 @@ class SamplePreview(EveryN):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        self._can_sample = self.sample_fn is not None or hasattr(pl_module, "generate_like")
+        self._can_sample = self.sample_fn is not None or isinstance(pl_module, contracts.Generates)
         if not self._can_sample and trainer.is_global_zero:
             log.warning(f"SamplePreview cannot draw from {type(pl_module).__name__}; give it a sample_fn.")
 
     def _draw(self, trainer: Trainer, module: Any, batch: Any) -> tuple[Tensor, list[str]]:
         if self.sample_fn is not None:
             return self.sample_fn(module), []
-        if fixed_batch := getattr(trainer.datamodule, "preview_batch", None):  # type: ignore[attr-defined]
-            batch = trainer.strategy.batch_to_device(fixed_batch(self.num_samples))
+        if isinstance(data := trainer.datamodule, contracts.HasPreviewBatch):  # type: ignore[attr-defined]
+            batch = trainer.strategy.batch_to_device(data.preview_batch(self.num_samples))
         count = min(self.num_samples, contracts.batch_size(batch))
         with trainer.precision_plugin.forward_context():
             clips = module.generate_like(batch, prompts=self.prompts or None, count=count, **self.options)

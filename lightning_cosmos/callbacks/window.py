@@ -1,6 +1,7 @@
 """Sums over a logging window, and the one way out for metrics."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,9 +9,11 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
+from torchmetrics import Metric
 
 from lightning_cosmos.callbacks.every_n import EveryN
 from lightning_cosmos.callbacks.lookup import callbacks_of
+from lightning_cosmos.checkpoints.ranks import Ranks
 
 _STATE_KEY = "cosmos_windows"
 _MAX_UNREAD = 1 << 14  # bounds memory when windows are very long or never close
@@ -47,7 +50,7 @@ def to_floats(values: Sequence[Tensor | float]) -> list[float]:
     return floats
 
 
-def as_scalar(value: Tensor | float) -> Tensor | float:
+def as_scalar(value: Any) -> Tensor | float:
     """Cut a value loose from its graph; a per-sample one becomes its mean."""
     if not isinstance(value, Tensor):
         return value
@@ -69,68 +72,97 @@ def combine(totals: Iterable[Total]) -> Total:
     return Total(*map(sum, zip(*totals, strict=True)))
 
 
-class Window:
-    """Weighted sums of a fixed set of series, so that every rank reduces the same shape whatever it has seen.
+class Term(NamedTuple):
+    series: str
+    value: Tensor | float
+    weight: Tensor | float = 1
+    scale: float = 1
+    iteration: int = 0
 
-    `add` only keeps a reference to the value: it launches no kernel and never waits for the device.
+
+class Window(Metric):
+    """Weighted sums and counts of named series, as one tensor whose shape the ranks agree on whatever each has seen.
+
+    `update` only keeps references: it launches no kernel and never waits for the device.
     """
 
-    def __init__(self, *series: str) -> None:
-        self._series = series
-        self.clear()
+    full_state_update = False
+    sums: Tensor  # a `Total` for each series
 
-    def clear(self) -> None:
-        self._totals = {name: [0.0, 0.0, 0.0] for name in self._series}
-        self._unread: list[tuple[str, Tensor | float, float, float, int]] = []
-        self.nonfinite_events: list[tuple[str, float, int]] = []  # this rank's: series, value, iteration
+    def __init__(self) -> None:
+        super().__init__(sync_on_compute=False, compute_with_cache=False)  # only a trainer knows who takes part
+        self.add_state("sums", torch.zeros(0, 3, dtype=torch.float64, device="cpu"), dist_reduce_fx="sum")
+        self.nonfinite: list[Term] = []  # this rank's
+        self._series: list[str] = []
+        self._agreed = 0  # how many of them all ranks know
+        self._unread: list[Term] = []
 
-    def add(self, series: str, value: Tensor | float, weight: float = 1, scale: float = 1, iteration: int = 0) -> None:
-        self._unread.append((series, value, weight, scale, iteration))
+    def update(self, *terms: Term) -> None:
+        self._unread.extend(terms)
         if len(self._unread) >= _MAX_UNREAD:
             self.read()
 
-    def count(self, series: str, amount: float) -> None:
-        self._totals[series][0] += amount
-
     def read(self) -> None:
         """Fetch this rank's values from the device."""
-        unread, self._unread = self._unread, []
-        values = to_floats([entry[1] for entry in unread])
-        for value, (series, _, weight, scale, iteration) in zip(values, unread, strict=True):
-            total = self._totals[series]
+        terms, self._unread, totals = self._unread, [], self._rows()
+        values, weights = to_floats([term.value for term in terms]), to_floats([term.weight for term in terms])
+        for term, value, weight in zip(terms, values, weights, strict=True):
+            total = totals.setdefault(term.series, [0.0, 0.0, 0.0])
             if math.isfinite(value):
-                total[0] += value * scale * weight
+                total[0] += value * term.scale * weight
                 total[1] += weight
-            else:
+            elif weight:
                 total[2] += 1
-                if len(self.nonfinite_events) < _MAX_UNREAD:
-                    self.nonfinite_events.append((series, value, iteration))
+                if len(self.nonfinite) < _MAX_UNREAD:
+                    self.nonfinite.append(term._replace(value=value))
+        self.restore(totals)
 
-    def totals(self, trainer: Trainer) -> dict[str, Total]:
-        """The sums over all ranks so far. Every rank must call it."""
-        self.read()
-        flat = across_ranks(trainer, [number for total in self._totals.values() for number in total])
-        return {name: Total(*flat[3 * index : 3 * index + 3]) for index, name in enumerate(self._series)}
-
-    def close(self, trainer: Trainer) -> dict[str, Total]:
-        totals = self.totals(trainer)
-        self.clear()
-        return totals
+    def _rows(self) -> dict[str, list[float]]:
+        return dict(zip(self._series, self.sums.tolist(), strict=True))
 
     def restore(self, totals: Mapping[str, Sequence[float]]) -> None:
-        self._totals.update({name: list(total) for name, total in totals.items() if name in self._totals})
+        rows = {**self._rows(), **totals}
+        self._series, self.sums = list(rows), self.sums.new_tensor(list(rows.values())).view(-1, 3)
+
+    def compute(self) -> dict[str, Total]:
+        self.read()
+        return {name: Total(*row) for name, row in self._rows().items()}
+
+    def reset(self) -> None:
+        super().reset()
+        self.sums, self._unread, self.nonfinite = self.sums.new_zeros(len(self._series), 3), [], []
+
+    def totals(self, trainer: Trainer) -> defaultdict[str, Total]:
+        """The sums over all ranks so far. Every rank must call it."""
+        self.update()  # or an empty window would be warned about
+        self.read()
+        if across_ranks(trainer, [len(self._series) - self._agreed])[0]:
+            rows, names = self._rows(), sorted(set().union(*Ranks.of(trainer).each(lambda: self._series)))
+            self._series, self._agreed, self.sums = [], len(names), self.sums[:0]
+            self.restore({name: rows.get(name, Total()) for name in names})
+
+        def summed(sums: Tensor, group: Any) -> list[Tensor]:
+            return [sums.new_tensor(across_ranks(trainer, sums.flatten().tolist())).view(-1, 3)]
+
+        with self.sync_context(summed, should_sync=trainer.world_size > 1 and bool(self._series)):
+            return defaultdict(Total, self.compute())
+
+    def close(self, trainer: Trainer) -> defaultdict[str, Total]:
+        totals = self.totals(trainer)
+        self.reset()
+        return totals
 
 
 class WindowedCallback(EveryN):
     """A periodic callback whose open window survives a checkpoint, on any number of ranks."""
 
-    def __init__(self, every_n: int | None, *series: str) -> None:
+    def __init__(self, every_n: int | None) -> None:
         super().__init__(every_n, barrier_after_run=False)
-        self._window = Window(*series)
+        self._window = Window()
         self._samples_before = 0  # on all ranks, before the open window
 
     def _forget(self) -> None:
-        self._window.clear()
+        self._window.reset()
         self._samples_before = 0
 
     def _slot(self, trainer: Trainer) -> str:

@@ -12,6 +12,7 @@ from lightning_cosmos.checkpoints.format import DamagedCheckpoint, verify_downlo
 from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.checkpoints.shards import CHECKSUMS_FILE, META_FILE, shard_file
 from lightning_cosmos.errors import CosmosError, RunError, brief, log
+from lightning_cosmos.storage.background import within
 from lightning_cosmos.storage.redaction import redact
 
 FOLDER = "checkpoints"
@@ -51,7 +52,7 @@ def list_checkpoints(*folders: str) -> list[Listed]:
     found = []
     for folder in folders:
         try:
-            found += storage.within(_LIST_SECONDS, lambda folder=folder: _list(folder))  # type: ignore[misc]
+            found += within(_LIST_SECONDS, lambda folder=folder: _list(folder))  # type: ignore[misc]
         except Exception as error:
             raise RunError(
                 f"Cannot list {redact(folder)} ({brief(error)}), so it is unknown whether there is a run to resume. "

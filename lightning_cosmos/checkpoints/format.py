@@ -8,13 +8,15 @@ import pickle
 import re
 import zipfile
 import zlib
-from collections.abc import Callable
+from contextlib import nullcontext
 from typing import IO, Any
 
 import torch
 
 from lightning_cosmos import storage
 from lightning_cosmos.errors import InputError, RunError, brief
+from lightning_cosmos.storage.background import Progress
+from lightning_cosmos.storage.downloads import local_copy
 
 FORMAT_VERSION = 1
 VERSION_KEY = "cosmos_format_version"
@@ -24,8 +26,6 @@ _SEAL = re.compile(rb"lightning_cosmos crc32=([0-9a-f]{8})")
 _SEAL_BYTES = 31
 _BLOCK = 16 << 20
 _SYNC_BYTES = 512 << 20  # one sync of a whole file could outlast the time limit with no sign of progress
-
-Progress = Callable[[], None]  # called after each block; it may raise to cancel
 
 
 class DamagedCheckpoint(RunError):
@@ -117,8 +117,6 @@ def verify_file(location: str, progress: Progress = _no_progress, *, copy: str |
 
 def verify_download(url: str) -> None:
     """Verify this machine's copy, which `read_file` then finds if the caller is `keeping_copies`."""
-    from lightning_cosmos.storage.downloads import local_copy  # Windows has no fcntl
-
     with local_copy(url) as copy:
         try:
             verify_file(url, copy=copy)
@@ -139,17 +137,9 @@ def _verify_zip(file: IO[bytes], location: str) -> None:
 
 def read_file(location: str, weights_only: bool = True) -> Any:
     """Tensors are mapped from disk, so they cost memory only as they are read."""
-    if not storage.is_local(location):
-        from lightning_cosmos.storage.downloads import local_copy  # Windows has no fcntl
-
-        with local_copy(location) as copy:
-            return _map_file(copy, location, weights_only)
-    return _map_file(storage.normalize(location), location, weights_only)
-
-
-def _map_file(path: str, location: str, weights_only: bool) -> Any:
     try:
-        return torch.load(path, "cpu", weights_only=weights_only, mmap=True)
+        with nullcontext(storage.normalize(location)) if storage.is_local(location) else local_copy(location) as path:
+            return torch.load(path, "cpu", weights_only=weights_only, mmap=True)
     except pickle.UnpicklingError as error:
         raise InputError(
             f"{location} holds Python objects besides tensors and plain data, and loading those could run code. If you "

@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.checkpoints.shards import META_FILE, ShardedTensor, Share, attach_shards, map_leaves
 from lightning_cosmos.checkpoints.write import write_checkpoint
 from lightning_cosmos.errors import InputError, RunError, log
+from lightning_cosmos.storage.downloads import keeping_copies
 
 
 class VerifiedCheckpointIO(CheckpointIO):
@@ -37,11 +39,8 @@ class VerifiedCheckpointIO(CheckpointIO):
     def open(self, path: storage.Location, ranks: Ranks, weights_only: bool = True) -> dict[str, Any]:
         """Verify a checkpoint and map it from disk. Sharded tensors come as `ShardedTensor`."""
         path = storage.normalize(path)
-        if storage.is_local(path):
-            return self._open(path, ranks, weights_only)
-        from lightning_cosmos.storage.downloads import keeping_copies  # Windows has no fcntl
-
-        with keeping_copies():  # on every rank, or the first to map the verified copy would delete it
+        # On every rank, or the first to map the verified copy would delete it.
+        with nullcontext() if storage.is_local(path) else keeping_copies():
             return self._open(path, ranks, weights_only)
 
     def _open(self, path: str, ranks: Ranks, weights_only: bool) -> dict[str, Any]:

@@ -1,51 +1,14 @@
 """Writing a checkpoint from all ranks, with retries inside a time limit."""
 
 import json
-import time
-from collections.abc import Callable
-from concurrent.futures import CancelledError
-from typing import Generic, TypeVar
 
 from lightning_cosmos import storage
-from lightning_cosmos.checkpoints.format import FORMAT_VERSION, VERSION_KEY, Progress, write_file
+from lightning_cosmos.checkpoints.format import FORMAT_VERSION, VERSION_KEY, write_file
 from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.checkpoints.shards import CHECKSUMS_FILE, META_FILE, Share, shard_file
-from lightning_cosmos.errors import RunError, brief
-
-T = TypeVar("T")
+from lightning_cosmos.storage.background import Progress, persist
 
 DEFAULT_TIMEOUT = 120.0
-
-
-class _Attempt(Generic[T]):
-    def __init__(self, job: Callable[[Progress], T]) -> None:
-        self.moved_at = time.monotonic()
-        self.cancelled = False
-        self.call = storage.Background(lambda: job(self._progress), "cosmos-checkpoint-io")
-
-    def _progress(self) -> None:
-        if self.cancelled:  # its buffers may hold a later checkpoint by now
-            raise CancelledError
-        self.moved_at = time.monotonic()
-
-
-def persist(job: Callable[[Progress], T], timeout: float) -> T:
-    """Retry for `timeout` seconds after the first failure. A slow attempt may take longer, if it keeps moving."""
-    failing_since = None
-    delay = 0.25
-    while True:
-        attempt = _Attempt(job)
-        while not attempt.call.done(0.1):
-            if time.monotonic() - attempt.moved_at > timeout:
-                attempt.cancelled = True
-                raise RunError(f"no progress for {timeout:g} s")
-        if (error := attempt.call.error) is None:
-            return attempt.call.result()
-        failing_since = failing_since or attempt.moved_at
-        if not isinstance(error, Exception) or time.monotonic() + delay - failing_since > timeout:
-            raise RunError(brief(error)) from error
-        time.sleep(delay)
-        delay = min(2 * delay, 10.0)
 
 
 def write_checkpoint(share: Share, path: str, ranks: Ranks, timeout: float = DEFAULT_TIMEOUT) -> None:

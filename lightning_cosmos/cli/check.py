@@ -8,16 +8,13 @@ from collections import Counter
 from lightning_cosmos import storage
 from lightning_cosmos.cli.plain_parser import PlainParser
 from lightning_cosmos.data.folders.contact_sheet import MAX_FILES, draw_contact_sheet
-from lightning_cosmos.data.folders.embeddings import read_embedding
-from lightning_cosmos.data.folders.index import Entry, FolderIndex, scan
+from lightning_cosmos.data.folders.index import Entry, FolderIndex, bad_embeddings, scan
 from lightning_cosmos.errors import InputError, brief, printable, require
-from lightning_cosmos.storage.reading import Skipped, UnreadableFile
 
 _JSON_FIELDS = ("path", "kind", "frames", "width", "height", "caption")
 _SHEET_FORMATS = {"png": "PNG", "jpg": "JPEG", "jpeg": "JPEG"}
 _LISTED_FILES = 50
 _CAPTION_CHARACTERS = 60
-_CHECKED_EMBEDDINGS = 8
 
 
 def main(argv: list[str]) -> int:
@@ -32,7 +29,7 @@ def main(argv: list[str]) -> int:
     else:
         encoding = sys.stdout.encoding or "utf-8"
         print("\n".join(map(printable, _report(index))).encode(encoding, "backslashreplace").decode(encoding))
-    for path, reason in _bad_embeddings(index):
+    for path, reason in bad_embeddings(index):
         print(printable(f"Warning: {path}: {reason}"), file=sys.stderr)
     if sheet_format and index.usable:
         sheet = draw_contact_sheet(index)
@@ -54,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--fps", type=float, metavar="F", help="count frames after resampling to this rate")
     parser.add_argument("--json", action="store_true", help="print every file as JSON")
     parser.add_argument("--sheet", metavar="FILE", help=f"draw up to {MAX_FILES} of the files in a .png or .jpg")
+    parser.set_defaults(fps=None, json=False, sheet=None)
     return parser
 
 
@@ -81,14 +79,3 @@ def _describe(entry: Entry) -> str:
     length = f"{entry.frames} frames, {entry.fps:.5g} fps" if entry.kind == "video" else "image"
     caption = entry.caption[:_CAPTION_CHARACTERS] + "..." * (len(entry.caption) > _CAPTION_CHARACTERS)
     return f"{entry.width:>4}x{entry.height:<4}  {length:24}  {caption or '(no caption)'}"
-
-
-def _bad_embeddings(index: FolderIndex) -> list[Skipped]:
-    """Only the first few are read: each can take 200 MB, and a folder's embeddings come from one script."""
-    problems = []
-    for path in [entry.embedding for entry in index.usable if entry.embedding][:_CHECKED_EMBEDDINGS]:
-        try:
-            read_embedding(storage.join(index.root, path))
-        except UnreadableFile as error:
-            problems.append(Skipped(path, str(error)))
-    return problems

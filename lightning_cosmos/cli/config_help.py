@@ -6,27 +6,8 @@ from collections.abc import Sequence
 
 from lightning_cosmos.diffusion import Conditioning
 from lightning_cosmos.networks import LoRA
+from lightning_cosmos.runs.parse_errors import COMMON_OPTIONS
 
-COMMON_OPTIONS = {
-    "trainer.default_root_dir": "the run folder: a path or s3://bucket/name",
-    "trainer.max_steps": "optimizer steps to train for",
-    "trainer.log_every_n_steps": "steps between rows of metrics",
-    "trainer.devices": "GPUs on each machine; add --config ddp or --config fsdp",
-    "trainer.accumulate_grad_batches": "micro-batches of one step",
-    "data.root": "a folder of clips, images and captions",
-    "data.cache": "a folder of latents that `cosmos prepare` fills",
-    "data.batch_size": "samples of one micro-batch on one device",
-    "data.num_frames": "frames of a clip",
-    "data.height": "in pixels",
-    "data.width": "in pixels",
-    "model.pretrained": "released weights: a folder, a .pt file or a Hugging Face id",
-    "model.lora.rank": "train adapters of this rank only",
-    "model.optimizer.lr": "the learning rate",
-    "model.activation_checkpointing": "true or selective: less memory, more time",
-    "checkpoint.every_n": "steps between checkpoints",
-    "checkpoint.keep": "how many to keep",
-    "validation.every_n": "steps between validations",
-}
 _CONFIG = {"config NAME_OR_FILE": "repeatable, and the later wins; `cosmos --help` lists the names"}
 _MORE = {
     "print_config": "show every value, and stop",

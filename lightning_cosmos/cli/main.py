@@ -4,12 +4,10 @@ import difflib
 import gc
 import importlib
 import sys
-from types import ModuleType
 
 from lightning_cosmos import __version__
-from lightning_cosmos.collector import collector_paused
 from lightning_cosmos.errors import CosmosError, InputError, brief
-from lightning_cosmos.runs.shipped import shipped_configs
+from lightning_cosmos.runs.configs import shipped_configs
 
 COMMANDS = {
     "fit": "train; the same command resumes",
@@ -73,22 +71,6 @@ def _no_such_command(word: str) -> InputError:
     return InputError(f"There is no command {word!r}. Try `cosmos {nearest[0]}`.")
 
 
-def _list_the_data_early(args: list[str]) -> None:
-    from lightning_cosmos.data.folders.early_listing import start_listing
-    from lightning_cosmos.runs.configs import likely_data_root
-
-    if root := likely_data_root(args):
-        start_listing(root)
-
-
-def _load(command: str, owns_process: bool) -> ModuleType:
-    with collector_paused():
-        module = importlib.import_module(f"lightning_cosmos.cli.{command}")
-        if owns_process:  # the imports made a million objects that live for ever; not searching them saves seconds
-            gc.freeze()
-    return module
-
-
 def main(argv: list[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     show_traceback = "--traceback" in arguments
@@ -101,9 +83,10 @@ def main(argv: list[str] | None = None) -> int:
     try:
         if command not in COMMANDS:
             raise _no_such_command(command)
-        if argv is None and command in ("fit", "prepare"):
-            _list_the_data_early(rest)
-        return _load(command, owns_process=argv is None).main(rest)
+        module = importlib.import_module(f"lightning_cosmos.cli.{command}")
+        if argv is None:  # the imports made a million objects that live for ever; not searching them saves seconds
+            gc.freeze()
+        return module.main(rest) or 0
     except (KeyboardInterrupt, SystemExit) as stop:  # Lightning turns the first into the second, with code 1
         if isinstance(stop, SystemExit) and not isinstance(stop.__context__, KeyboardInterrupt):
             raise

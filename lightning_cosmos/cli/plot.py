@@ -7,7 +7,7 @@ from lightning_cosmos.storage.redaction import redact
 _SUFFIXES = (".png", ".svg", ".pdf")
 
 
-def main(argv: list[str]) -> int:
+def main(argv: list[str]) -> None:
     parser = PlainParser("plot", "Draw the curves of a run, or compare several.")
     parser.add_argument("runs", metavar="RUN", nargs="+", help="a run folder, local or s3://; it may still be training")
     parser.add_argument(
@@ -26,4 +26,3 @@ def main(argv: list[str]) -> int:
     except Exception as error:  # each store has errors of its own
         raise RunError(f"Cannot write {redact(out)} ({brief(error)}). Choose another --out.") from error
     print(f"Wrote {redact(out)}")
-    return 0

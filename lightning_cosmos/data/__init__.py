@@ -6,11 +6,17 @@ from lightning_cosmos import _answer_for, _on_first_use
 
 if TYPE_CHECKING:
     from lightning_cosmos.data.folders.datamodule import FolderDataModule
+    from lightning_cosmos.data.source import SampleSource
+    from lightning_cosmos.data.stream_module import StreamDataModule
     from lightning_cosmos.data.workers import shield_worker
     from lightning_cosmos.media.writing import save_clip
 
-__all__ = ["FolderDataModule", "save_clip", "shield_worker"]
+__all__ = ["FolderDataModule", "SampleSource", "StreamDataModule", "save_clip", "shield_worker"]
 __getattr__ = _on_first_use(
-    FolderDataModule="data.folders.datamodule", save_clip="media.writing", shield_worker="data.workers"
+    FolderDataModule="data.folders.datamodule",
+    SampleSource="data.source",
+    StreamDataModule="data.stream_module",
+    save_clip="media.writing",
+    shield_worker="data.workers",
 )
 _answer_for(__name__, "datamodule", "writing")

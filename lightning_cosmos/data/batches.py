@@ -5,15 +5,13 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
-from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
 
 from lightning_cosmos import contracts
 from lightning_cosmos.contracts import derive_seed
-from lightning_cosmos.data.folders.index import Entry
-from lightning_cosmos.data.folders.samples import ClipSettings, Sample, SampleSource
+from lightning_cosmos.data.source import SampleSource
 from lightning_cosmos.data.stream import Draw, Request, Stream
-from lightning_cosmos.errors import InputError, RunError
+from lightning_cosmos.errors import InputError, RunError, brief, listed
 from lightning_cosmos.storage.reading import UnavailableFile
 
 _MAX_REPLACEMENTS = 20
@@ -21,58 +19,43 @@ _RETRY_PAUSES = (0.5, 2.0, 8.0)  # seconds
 
 
 class BatchLoader:
-    def __init__(
-        self, source: SampleSource, entries: Mapping[str, Sequence[Entry]], settings: ClipSettings, text_length: int
-    ) -> None:
-        self.source, self.entries, self.settings, self.text_length = source, entries, settings, text_length
+    def __init__(self, source: SampleSource, buckets: Mapping[str, Sequence[int]]) -> None:
+        self.source, self.buckets = source, buckets
 
-    def _patiently(self, entry: Entry, start: int) -> Sample:
+    def _patiently(self, index: int, seed: int) -> dict[str, Any]:
         """A store's hiccup is waited out, because replacing the sample would change the run."""
         for pause in _RETRY_PAUSES:
             try:
-                return self.source.load(entry, start)
+                return self.source.load(index, seed)
             except UnavailableFile as error:
                 if isinstance(error.__cause__, FileNotFoundError | PermissionError):
                     raise
             time.sleep(pause)
-        return self.source.load(entry, start)
+        return self.source.load(index, seed)
 
-    def _sample(self, kind: str, draw: Draw, replaced: list[tuple[str, str]]) -> tuple[Entry, Sample]:
-        """A file that fails gives way to others in an order that depends on the draw alone."""
-        entries = self.entries[kind]
+    def _sample(self, bucket: str, draw: Draw, replaced: list[tuple[str, str]]) -> tuple[str, dict[str, Any]]:
+        """A sample that fails gives way to others in an order that depends on the draw alone."""
+        members = self.buckets[bucket]
         others = (derive_seed(draw.seed, "instead") + offset for offset in range(_MAX_REPLACEMENTS))
-        for number in dict.fromkeys(number % len(entries) for number in (draw.number, *others)):
-            entry = entries[number]
-            starts = self.settings.starts(entry)
+        for index in dict.fromkeys(members[number % len(members)] for number in (draw.number, *others)):
             try:
-                return entry, self._patiently(entry, starts[derive_seed(draw.seed, "start") % len(starts)])
+                return self.source.name(index), self._patiently(index, draw.seed)
             except InputError as error:
-                replaced.append((entry.path, str(error)))
-        path, reason = replaced[-1]
-        raise RunError(f"No {kind} could be read in place of a failed one; the last was {path}: {reason}")
+                replaced.append((self.source.name(index), str(error)))
+        raise RunError(f"No sample could be read in place of a failed one; the last was {': '.join(replaced[-1])}")
 
     def load(self, request: Request) -> dict[str, Any]:
         replaced: list[tuple[str, str]] = []
-        entries, samples = zip(*(self._sample(request.kind, draw, replaced) for draw in request.draws), strict=True)
-        clips = torch.stack([sample.clip_CTHW for sample in samples])
-        batch: dict[str, Any] = {
-            **({contracts.IMAGES: clips.squeeze(2)} if request.kind == "image" else {contracts.VIDEO: clips}),
-            contracts.CAPTION: [entry.caption for entry in entries],
-            contracts.FPS: torch.tensor([self.settings.fps or entry.fps for entry in entries]),
-            contracts.SAMPLE_SEED: [draw.seed for draw in request.draws],  # a list, so that it stays on the host
-            contracts.SAMPLE_PATH: [entry.path for entry in entries],
-        }
-        if (first := samples[0].text) is not None:
-            text = batch[contracts.TEXT_EMBEDDINGS] = first.new_zeros(len(samples), self.text_length, first.shape[1])
-            for row, entry, sample in zip(text, entries, samples, strict=True):
-                if sample.text.shape[1] != first.shape[1]:
-                    raise RunError(f"The embeddings of {entry.path} and {entries[0].path} differ in width. Redo them.")
-                row[: len(sample.text)] = sample.text[: self.text_length]
-        if replaced:
-            batch[contracts.REPLACED] = replaced
-        if request.is_filler:
-            batch[contracts.IS_FILLER] = True
-        return batch
+        names, rows = zip(*(self._sample(request.bucket, draw, replaced) for draw in request.draws), strict=True)
+        batch: dict[str, Any] = {contracts.SAMPLE_PATH: list(names)}
+        batch[contracts.SAMPLE_SEED] = [draw.seed for draw in request.draws]  # a list, so that it stays on the host
+        for key in dict.fromkeys(itertools.chain(*rows)):
+            try:
+                batch[key] = default_collate([row[key] for row in rows])
+            except (RuntimeError, KeyError) as error:
+                raise RunError(f"{listed(names)} differ in {key} ({brief(error)}). Make them alike.") from error
+        marks = {contracts.REPLACED: replaced, contracts.IS_FILLER: request.is_filler}
+        return batch | {key: value for key, value in marks.items() if value}
 
 
 class TrainingBatches(IterableDataset):

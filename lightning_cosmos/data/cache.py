@@ -6,49 +6,38 @@ name, which is how stale entries are noticed, and a file that is there is right,
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Mapping
+from datetime import timedelta
 from typing import Any
 
 import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from lightning_cosmos import storage
-from lightning_cosmos.data.folders.index import Entry
-from lightning_cosmos.data.folders.samples import ClipSettings, Sample
+from lightning_cosmos.contracts import derive_seed
 from lightning_cosmos.errors import InputError, brief, log, printable, require
 from lightning_cosmos.storage.reading import UnavailableFile
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-FAILED = ".failed"  # beside a latent's name: its file could not be decoded
+FAILED = ".failed"  # beside an entry's name: its file could not be decoded
+_SECONDS_BETWEEN_LINES = 10.0
+
+Wanted = Mapping[str, tuple[str, Callable[[], Any]]]  # entry's name: the user's file, and how to read what is encoded
 
 
-def _key(*parts: object) -> str:
+def key(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
 
 
-class LatentCache:
-    def __init__(self, folder: str, settings: ClipSettings, tokenizer: str, text_encoder: str | None) -> None:
-        """`tokenizer` and `text_encoder` are fingerprints."""
-        self.folder, self.settings, self.text_encoder = storage.normalize(folder), settings, text_encoder
-        self._options = {
-            **{f"data.{name}": getattr(settings, name) for name in ("num_frames", "height", "width", "fps")},
-            "data.clip_stride": settings.stride,
-            "model.tokenizer": tokenizer,
-            "model.text_encoder": text_encoder,
-        }
-        # One for each length, since the length decides which clips are long enough.
-        self._file_list = f"{self.folder}/files/{settings.num_frames}-{float(settings.fps or 0)}.json"
-        image = [tokenizer, settings.height, settings.width]
-        self._variant = {"image": _key(*image), "video": _key(*image, settings.num_frames, float(settings.fps or 0))}
+class TensorCache:
+    """Any source's entries. `options` are the settings that their names depend on, for saying why one is stale."""
 
-    def latent_name(self, entry: Entry, start: int) -> str:
-        return f"latents/{self._variant[entry.kind][:12]}-{entry.digest}-{start}.safetensors"
-
-    def text_name(self, entry: Entry) -> str:
-        origin = (entry.embedding, entry.embedding_stamp) if entry.embedding else (self.text_encoder, entry.caption)
-        return f"text/{_key(*origin)}.safetensors"
+    def __init__(self, folder: str, options: dict[str, Any]) -> None:
+        self.folder, self.options = storage.normalize(folder), options
 
     def present(self) -> set[str]:
         return {
@@ -60,7 +49,7 @@ class LatentCache:
         data = safetensors.torch.save({"value": tensor.cpu().contiguous()}, {"format_version": str(FORMAT_VERSION)})
         storage.write_bytes(f"{self.folder}/{name}", data)
 
-    def _read(self, name: str) -> Tensor:
+    def read(self, name: str) -> Tensor:
         try:
             return safetensors.torch.load(storage.read_bytes(f"{self.folder}/{name}"))["value"]
         except (SafetensorError, KeyError) as error:
@@ -68,34 +57,22 @@ class LatentCache:
         except Exception as error:
             raise UnavailableFile(f"{name} cannot be read ({brief(error)}); check the cache's store") from error
 
-    def load(self, entry: Entry, start: int) -> Sample:
-        return Sample(self._read(self.latent_name(entry, start)), self._read(self.text_name(entry)))
-
-    def write_manifest(self, entries: Iterable[Entry]) -> None:
-        """The settings, and the list of files, which lets a machine train from the cache without the footage."""
+    def write_options(self) -> None:
         if storage.exists(f"{self.folder}/{MANIFEST}"):
-            self._last_options()  # refuses a newer format
-        storage.write_bytes(self._file_list, json.dumps([entry._asdict() for entry in entries]).encode())
-        manifest = {"format_version": FORMAT_VERSION, "options": self._options}
+            self.last_options()  # refuses a newer format
+        manifest = {"format_version": FORMAT_VERSION, "options": self.options}
         storage.write_bytes(f"{self.folder}/{MANIFEST}", json.dumps(manifest, indent=2).encode())
 
-    def read_manifest(self) -> list[Entry]:
-        self._last_options()
-        try:
-            return [Entry(**entry) for entry in json.loads(storage.read_bytes(self._file_list))]
-        except (FileNotFoundError, ValueError) as error:
-            raise self._stale("clips of this length") from error
-
-    def _stale(self, what: str) -> InputError:
-        last = self._last_options()
-        changes = [f"{k} was {last.get(k)} and is {v}" for k, v in self._options.items() if last.get(k) != v]
+    def stale(self, what: str) -> InputError:
+        last = self.last_options()
+        changes = [f"{k} was {last.get(k)} and is {v}" for k, v in self.options.items() if last.get(k) != v]
         reason = "; ".join(changes) or "a file or a caption has changed, or the cache was not finished"
         return InputError(
             f"The cache {self.folder} is missing or stale for {what}: {reason}. Run `cosmos prepare` with the options "
             "that you train with."
         )
 
-    def _last_options(self) -> dict[str, Any]:
+    def last_options(self) -> dict[str, Any]:
         try:
             manifest = json.loads(storage.read_bytes(f"{self.folder}/{MANIFEST}"))
             version = manifest["format_version"]
@@ -104,20 +81,31 @@ class LatentCache:
         require(version <= FORMAT_VERSION, f"{self.folder} has format version {version}. Upgrade lightning_cosmos.")
         return manifest["options"]
 
-    def usable(self, entries: Sequence[Entry]) -> list[Entry]:
-        """Those that `prepare` could read. Raises if any is missing or stale."""
-        present, usable = self.present(), []
-        failed: list[str] = []
-        stale: list[str] = []
-        for entry in entries:
-            names = [self.text_name(entry), *(self.latent_name(entry, start) for start in self.settings.starts(entry))]
-            missing = [name for name in names if name not in present]
-            if not missing:
-                usable.append(entry)
+    def fill(
+        self, what: str, wanted: Wanted, encode: Callable[[Any], Tensor], share: tuple[int, int], workers: int = 0
+    ) -> None:
+        """Encode the entries that are lacking. `share` is this process's number, and the number of them."""
+        mine, present = [name for name in wanted if derive_seed(name) % share[1] == share[0]], self.present()
+        todo = [name for name in mine if name not in present]
+        log.info(f"{what}: {len(mine) - len(todo)} cached already, {len(todo)} to encode")
+        readers: Any = [wanted[name][1] for name in todo]
+        loader = DataLoader(readers, batch_size=None, collate_fn=_read, num_workers=min(workers, len(todo)))
+        began = shown = time.monotonic()
+        for done, (name, value) in enumerate(zip(todo, loader, strict=True), 1):
+            if isinstance(value, UnavailableFile):  # an outage must not shrink the data set
+                raise InputError(f"{printable(wanted[name][0])} {value}") from value
+            if isinstance(value, InputError):
+                log.warning(f"skipping {printable(wanted[name][0])}: {value}")
+                storage.write_bytes(f"{self.folder}/{name}{FAILED}", str(value).encode(errors="replace"))
             else:
-                (failed if any(f"{name}{FAILED}" in present for name in missing) else stale).append(entry.path)
-        if stale:
-            raise self._stale(f"{len(stale)} of {len(entries)} files, such as {printable(stale[0])}")
-        if failed:
-            log.warning(f"skipping {len(failed)} file(s) that `cosmos prepare` could not read: {printable(failed[0])}")
-        return usable
+                self.write(name, encode(value))
+            if (now := time.monotonic()) - shown >= _SECONDS_BETWEEN_LINES:
+                shown, left = now, timedelta(seconds=round((now - began) / done * (len(todo) - done)))
+                log.info(f"{what}: {done} of {len(todo)}, {left} left")
+
+
+def _read(reader: Any) -> Any:
+    try:
+        return reader()
+    except InputError as error:
+        return error

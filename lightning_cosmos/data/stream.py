@@ -1,7 +1,7 @@
 """Which sample comes when. Everything is a function of counters, so any rank can start anywhere.
 
-Images and videos are two endless streams. In each, position p holds sample `permutation(seed, p // N)[p % N]`. An
-optimizer step reads one global batch from one of them, and the steps that read images are spread evenly.
+Each bucket is an endless stream, in which position p holds sample `permutation(seed, p // N)[p % N]`. An optimizer step
+reads one global batch from one bucket, and each bucket's steps are spread evenly.
 """
 
 import bisect
@@ -16,70 +16,72 @@ import numpy as np
 
 from lightning_cosmos.contracts import derive_seed
 
-KINDS = ("image", "video")
-
 
 class Draw(NamedTuple):
-    number: int  # among the files of its kind
+    number: int  # among the samples of its bucket
     seed: int
 
 
 class Request(NamedTuple):
     """One batch to load."""
 
-    kind: str
+    bucket: str
     draws: list[Draw]
     is_filler: bool = False
 
 
 class Cursor(NamedTuple):
-    """Optimizer steps done, and the samples that they read."""
+    """Optimizer steps done, and the samples that they read from each bucket."""
 
     step: int = 0
-    image: int = 0
-    video: int = 0
+    samples: Mapping[str, int] = {}
 
 
 @functools.lru_cache(maxsize=8)
-def _permutation(seed: int, kind: str, epoch: int, size: int) -> np.ndarray:
+def _permutation(seed: int, bucket: str, epoch: int, size: int) -> np.ndarray:
     # RandomState, because numpy promises that its output never changes.
-    return np.random.RandomState(derive_seed(seed, kind, "epoch", epoch) % (1 << 32)).permutation(size)
+    return np.random.RandomState(derive_seed(seed, bucket, "epoch", epoch) % (1 << 32)).permutation(size)
 
 
 @dataclass(frozen=True)
 class Stream:
     seed: int
     sizes: Mapping[str, int]
-    image_fraction: Fraction
+    shares: Mapping[str, Fraction]  # of the steps
     batch_size: int
     accumulation: int = 1
-    world_size: int = 1
+    ranks: int = 1
     start: Cursor = Cursor()
 
+    def _steps(self, step: int) -> dict[str, int]:
+        """Each bucket takes its part of the steps that those before it have left."""
+        steps, left = {}, Fraction(1)
+        for bucket, share in self.shares.items():
+            steps[bucket] = math.floor(step * share / left) if share else 0
+            step, left = step - steps[bucket], left - share
+        return steps
+
     def cursor(self, step: int) -> Cursor:
-        global_batch = self.batch_size * self.accumulation * self.world_size
-        image_steps = math.floor(step * self.image_fraction) - math.floor(self.start.step * self.image_fraction)
-        video_steps = step - self.start.step - image_steps
+        size, then = self.batch_size * self.accumulation * self.ranks, self._steps(self.start.step)
         return Cursor(
-            step, self.start.image + image_steps * global_batch, self.start.video + video_steps * global_batch
+            step, {b: self.start.samples.get(b, 0) + (n - then[b]) * size for b, n in self._steps(step).items()}
         )
 
     def request(self, micro_batch: int, rank: int) -> Request:
         """A rank's batch, counted in micro-batches from `start`."""
         steps, within = divmod(micro_batch, self.accumulation)
-        before, after = self.cursor(self.start.step + steps), self.cursor(self.start.step + steps + 1)
-        kind = "image" if after.image > before.image else "video"
-        first, size = getattr(before, kind) + (within * self.world_size + rank) * self.batch_size, self.sizes[kind]
+        before, after = (self.cursor(self.start.step + steps + ahead).samples for ahead in (0, 1))
+        bucket = next(name for name in before if after[name] > before[name])
+        first, size = before[bucket] + (within * self.ranks + rank) * self.batch_size, self.sizes[bucket]
         draws = [
-            Draw(int(_permutation(self.seed, kind, p // size, size)[p % size]), derive_seed(self.seed, kind, p))
+            Draw(int(_permutation(self.seed, bucket, p // size, size)[p % size]), derive_seed(self.seed, bucket, p))
             for p in range(first, first + self.batch_size)
         ]
-        return Request(kind, draws)
+        return Request(bucket, draws)
 
     def passes(self, step: int) -> Fraction:
-        """How often every file in use has been read after so many steps."""
-        shares = {"image": self.image_fraction, "video": 1 - self.image_fraction}
-        return min(Fraction(getattr(self.cursor(step), kind), self.sizes[kind]) for kind in KINDS if shares[kind])
+        """How often every sample in use has been read after so many steps."""
+        return min(Fraction(read, self.sizes[b]) for b, read in self.cursor(step).samples.items() if self.shares[b])
 
     def epoch(self, step: int) -> int:
         """The zero-based pass that this step finished in."""

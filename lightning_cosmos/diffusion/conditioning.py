@@ -7,18 +7,19 @@ from torch import Tensor
 
 from lightning_cosmos.diffusion.objective import to_uniform
 from lightning_cosmos.errors import require
+from lightning_cosmos.storage.recipes import Recorded
 
-DRAWS = 3
+CONDITION_DRAWS = 3
 
 
 @dataclass(kw_only=True)
-class Conditioning:
+class Conditioning(Recorded):
     """What the model is shown besides noise in training. Subclass `given_frames` for other masks.
 
     Args:
         frame_probabilities: The chances that a video's first 0, 1, 2... latent frames are given.
         frame_dropout: The chance that a sample gets no given frame after all.
-        text_dropout: The chance that a sample's text embedding is zeroed, which is what makes guidance possible.
+        text_dropout: The chance that a sample's text is dropped, which is what makes guidance possible.
     """
 
     frame_probabilities: list[float] = field(default_factory=lambda: [0.0, 0.5, 0.5])
@@ -39,7 +40,7 @@ class Conditioning:
         return self.frame_probabilities[0] == 0 and self.frame_dropout == 0
 
     def given_frames(self, normal_BK: Tensor, frames: int) -> Tensor:
-        """A (B, T) mask, from `DRAWS` standard normal numbers a sample. One frame is always left to predict."""
+        """A (B, T) mask, from three standard normal numbers a sample. One frame is always left to predict."""
         u, coin = to_uniform(normal_BK[:, :2]).unbind(1)
         count_B = torch.zeros_like(u)
         for bound in itertools.accumulate(self.frame_probabilities[:-1]):

@@ -76,12 +76,12 @@ class EDM(Objective):
         prediction = net(torch.where(given, latents, per_frame(c_in) * x), c_noise)
         return torch.where(given, latents * self.sigma_data, per_frame(c_skip) * x + per_frame(c_out) * prediction)
 
-    def losses(self, net: Net, latents: Tensor, noise: Tensor, sigma_BT: Tensor, given_BT: Tensor) -> dict[str, Tensor]:
+    def errors(self, net: Net, latents: Tensor, noise: Tensor, sigma_BT: Tensor, given_BT: Tensor) -> dict[str, Tensor]:
         x0 = latents * self.sigma_data
         denoised = self.denoise(net, x0 + per_frame(sigma_BT) * noise, sigma_BT, latents, given_BT)
         error_BT = (denoised - x0).square().mean((1, 3, 4))
-        weighted = (error_BT / self._preconditioning(sigma_BT)[1].square()).mean()
-        return {"loss": weighted * self.loss_scale, "edm_loss": weighted.detach(), "mse_loss": error_BT.detach().mean()}
+        weighted_BT = error_BT / self._preconditioning(sigma_BT)[1].square()
+        return {"loss": weighted_BT * self.loss_scale, "edm_loss": weighted_BT, "mse_loss": error_BT}
 
     def sample(self, net: Net, noise: Tensor, latents: Tensor, given_BT: Tensor, steps: int) -> Tensor:
         high, low = self.sigma_max ** (1 / _RHO), self.sigma_min ** (1 / _RHO)

@@ -1,34 +1,48 @@
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Literal, get_args, get_origin, get_type_hints
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import torch
 from torch import Tensor
 
 from lightning_cosmos.errors import require
+from lightning_cosmos.storage.recipes import Recorded
 
 Net = Callable[[Tensor, Tensor], Tensor]  # (x_BCTHW, timestep_BT) -> prediction, with the conditions bound
 
 DRAWS = 4  # standard normal numbers that each sample brings for choosing its noise level
 
 
-class Objective(ABC):
+class Objective(Recorded, ABC):
     """A training loss and the sampler that goes with it. It draws no random numbers of its own.
 
-    `given_BT` marks the frames that the model is shown clean. They add no error, but count in the mean.
+    `net(x_BCTHW, timestep_BT)` is the network with its conditions bound. `given_BT` marks the frames that it is shown
+    clean: they add no error, but count in the mean.
     """
 
     @abstractmethod
     def noise_levels(self, normal_BK: Tensor, frames: int) -> Tensor:
-        """One noise level a sample, from `DRAWS` standard normal numbers. An image has one frame."""
+        """One noise level a sample, from four standard normal numbers. An image has one frame."""
 
-    @abstractmethod
-    def losses(self, net: Net, latents: Tensor, noise: Tensor, sigma_BT: Tensor, given_BT: Tensor) -> dict[str, Tensor]:
-        """`loss`, to optimise, and `edm_loss`, to report."""
+    def errors(self, net: Net, latents: Tensor, noise: Tensor, sigma_BT: Tensor, given_BT: Tensor) -> dict[str, Tensor]:
+        """Errors of each sample and frame, (B, T): `loss` to optimise, and any others to report."""
+        raise NotImplementedError(f"{type(self).__name__} must define errors() or losses().")
+
+    def losses(
+        self, net: Net, latents: Tensor, noise: Tensor, sigma_BT: Tensor, given_BT: Tensor, weights_BT: Tensor | int = 1
+    ) -> dict[str, Tensor]:
+        """The means of `errors`, each frame's multiplied by its weight."""
+        errors = self.errors(net, latents, noise, sigma_BT, given_BT).items()
+        return {name: ((error if name == "loss" else error.detach()) * weights_BT).mean() for name, error in errors}
 
     @abstractmethod
     def sample(self, net: Net, noise: Tensor, latents: Tensor, given_BT: Tensor, steps: int) -> Tensor:
         """Turn standard normal noise into latents, keeping the given frames of `latents`."""
+
+
+def bind(network: Callable[..., Tensor], text_BLE: Tensor, given_BT: Tensor, extra: Mapping[str, Any]) -> Net:
+    conditions = {"condition_mask": given_BT, "padding_mask": None, **extra}
+    return lambda x, timestep: network(x, timestep, text_BLE, **conditions).to(x.dtype)
 
 
 def check_choices(settings: object) -> None:

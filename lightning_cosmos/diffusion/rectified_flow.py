@@ -45,11 +45,11 @@ class RectifiedFlow(Objective):
             sigma_BT = sigma_BT.masked_fill(given_BT, self.conditional_frame_timestep / _TIMESTEPS)
         return net(torch.where(per_frame(given_BT), latents, x), sigma_BT)
 
-    def losses(self, net: Net, latents: Tensor, noise: Tensor, sigma_BT: Tensor, given_BT: Tensor) -> dict[str, Tensor]:
+    def errors(self, net: Net, latents: Tensor, noise: Tensor, sigma_BT: Tensor, given_BT: Tensor) -> dict[str, Tensor]:
         x = torch.lerp(latents, noise, per_frame(sigma_BT))
         error = self.velocity(net, x, sigma_BT, latents, given_BT) - (noise - latents)
-        loss = error.masked_fill(per_frame(given_BT), 0).square().mean()
-        return {"loss": loss, "edm_loss": loss.detach()}
+        error_BT = error.masked_fill(per_frame(given_BT), 0).square().mean((1, 3, 4))
+        return {"loss": error_BT, "edm_loss": error_BT}
 
     def sample(self, net: Net, noise: Tensor, latents: Tensor, given_BT: Tensor, steps: int) -> Tensor:
         # The first level stays just below 1, where the log signal-to-noise ratio is infinite.

@@ -25,6 +25,7 @@ from lightning_cosmos.loggers.rows import (
     to_json,
 )
 from lightning_cosmos.storage import uploads
+from lightning_cosmos.storage.background import within
 from lightning_cosmos.storage.redaction import redact
 
 _ROWS_PER_PART = 32
@@ -82,7 +83,7 @@ class _RemoteFile:
 
     def history(self) -> list[Row]:
         try:
-            rows = storage.within(_STORE_SECONDS, lambda: read_rows(self.url))
+            rows = within(_STORE_SECONDS, lambda: read_rows(self.url))
         except Exception as error:
             log.warning(f"cannot read {redact(self.url)} ({brief(error)}). New rows will be stored beside it.")
             return []
@@ -112,9 +113,9 @@ class _RemoteFile:
             # Listed now, so that a deletion that is slow to run cannot take newer parts with it.
             with suppress(Exception):
                 folder = parts_folder(self.url)
-                names = storage.within(_STORE_SECONDS, lambda: storage.list_names(folder))
+                names = within(_STORE_SECONDS, lambda: storage.list_names(folder))
                 for name in names:
-                    storage.within(_STORE_SECONDS, lambda name=name: storage.remove(storage.join(folder, name)))  # type: ignore[misc]
+                    within(_STORE_SECONDS, lambda name=name: storage.remove(storage.join(folder, name)))  # type: ignore[misc]
 
 
 class JSONLLogger(Logger):

@@ -12,6 +12,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning_cosmos import internals, storage
 from lightning_cosmos.errors import brief, log, require
 from lightning_cosmos.storage import uploads
+from lightning_cosmos.storage.background import within
 from lightning_cosmos.storage.redaction import redact
 
 ID_FILE = "wandb_id.txt"
@@ -109,7 +110,7 @@ class WandbRunLogger(WandbLogger):
 
     def _stored_id(self) -> str | None:
         try:
-            return storage.within(20, lambda: storage.read_bytes(f"{self.run_folder}/{ID_FILE}")).decode().strip()
+            return within(20, lambda: storage.read_bytes(f"{self.run_folder}/{ID_FILE}")).decode().strip()
         except FileNotFoundError:
             return None
         except Exception as error:

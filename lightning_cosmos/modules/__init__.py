@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 from lightning_cosmos import _on_first_use
 from lightning_cosmos.modules.base import CosmosModule
 from lightning_cosmos.modules.diffusion import DiffusionModule
+from lightning_cosmos.modules.inputs import ModelInputs
 from lightning_cosmos.modules.schedules import LambdaLinear
 
 if TYPE_CHECKING:
     from lightning_cosmos.runs.exporting import export_run
     from lightning_cosmos.runs.loading import load_module
 
-__all__ = ["CosmosModule", "DiffusionModule", "LambdaLinear", "export_run", "load_module"]
+__all__ = ["CosmosModule", "DiffusionModule", "LambdaLinear", "ModelInputs", "export_run", "load_module"]
 __getattr__ = _on_first_use(export_run="runs.exporting", load_module="runs.loading")

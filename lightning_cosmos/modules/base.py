@@ -1,11 +1,10 @@
 import functools
-import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from typing import Any, Literal
 
 import torch
+from jsonargparse import ArgumentParser
 from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import Tensor, nn
@@ -17,18 +16,18 @@ from lightning_cosmos import internals
 from lightning_cosmos.checkpoints.format import EMA_KEY, FORMAT_VERSION, VERSION_KEY, check_version
 from lightning_cosmos.checkpoints.io import VerifiedCheckpointIO
 from lightning_cosmos.checkpoints.ranks import Ranks
-from lightning_cosmos.errors import log, require
-from lightning_cosmos.networks.fast.blocks import BlockForward
-from lightning_cosmos.networks.fast.fp8 import use_fp8
+from lightning_cosmos.errors import listed, log, require
+from lightning_cosmos.networks.fast.path import FastPath
+from lightning_cosmos.networks.network import blocks_in, materialise
 from lightning_cosmos.parallel import FSDP2Strategy, sharding
-from lightning_cosmos.storage.recipes import NotDescribable, class_path, describe
+from lightning_cosmos.storage.recipes import NotDescribable, Recorded, describe
 from lightning_cosmos.storage.redaction import redact
 
 DEFAULT_OPTIMIZER = functools.partial(AdamW, lr=1e-4, betas=(0.9, 0.99), eps=1e-8, weight_decay=0.1)
-_UNDESCRIBED_KEY = "cosmos_undescribed"
+CLASS_KEY, UNDESCRIBED_KEY = "cosmos_module_class", "cosmos_undescribed"
 
 
-class CosmosModule(LightningModule):
+class CosmosModule(Recorded, LightningModule):
     """Base for any model. A subclass defines `loss`; this supplies optimizer, schedule, sharding and compilation.
 
     Args:
@@ -39,7 +38,7 @@ class CosmosModule(LightningModule):
         fp8: Run a `CosmosDiT`'s large matrix products in FP8 in training. It pays only with `compile`.
         memory_format: The layout of 4D or 5D weights.
         init_from: Start a new run from the weights of a checkpoint, or of another run's newest.
-        init_from_ema: Take its averaged weights.
+        init_from_ema: Take its EMA weights.
 
     Example::
 
@@ -51,6 +50,8 @@ class CosmosModule(LightningModule):
             def loss(self, batch):
                 return (self.net(batch[0]) - batch[1]).square().mean()
     """
+
+    cuda_graphs = False
 
     def __init__(
         self,
@@ -76,14 +77,15 @@ class CosmosModule(LightningModule):
         self.init_from_ema = init_from_ema
         self.configured_args: dict[str, Any] = {}  # the config that built this module, if one did
         self._placed_by: type | None = None
+        self._fast_path = FastPath()
 
     def loss(self, batch: Any) -> Tensor | Mapping[str, Tensor]:
-        """The mean loss of a batch: a tensor, or a dict with `loss` and optionally `edm_loss`."""
+        """The mean loss of a batch: a tensor, or a dict with `loss` and any other scalars to record."""
         raise NotImplementedError(f"{type(self).__name__} must define loss(batch).")
 
     def blocks(self) -> list[nn.Module]:
         """The units of sharding, compilation and recomputation. By default the members of the outermost ModuleLists."""
-        return _blocks(self)
+        return blocks_in(self)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | Mapping[str, Tensor]:
         return self.loss(batch)
@@ -103,8 +105,10 @@ class CosmosModule(LightningModule):
         )
         first_time = self._placed_by is None
         device = strategy.root_device if strategy else torch.device("cpu")
+        self._fast_path = FastPath(self.compile_blocks, self.activation_checkpointing, self.fp8, self.cuda_graphs)
         if first_time:
-            self._prepare_blocks(device)
+            self._fast_path.prepare(self, self.blocks(), device)
+            self._set_memory_format()
         if isinstance(strategy, FSDP2Strategy):
             strategy.shard(self, self.blocks())
         else:
@@ -113,30 +117,30 @@ class CosmosModule(LightningModule):
             self.init_weights(device)
         self._placed_by = FSDP2Strategy if isinstance(strategy, FSDP2Strategy) else object
 
-    def _prepare_blocks(self, device: torch.device) -> None:
-        if self.fp8:
-            use_fp8(self, device)
+    def _set_memory_format(self) -> None:
         if self.memory_format != "preserve":
             layout = getattr(torch, self.memory_format.replace("contiguous", "contiguous_format"))
             dimensions = {"channels_last": (4,), "channels_last_3d": (5,)}.get(self.memory_format, (4, 5))
             for parameter in self.parameters():
                 if parameter.ndim in dimensions:
                     parameter.data = parameter.data.contiguous(memory_format=layout)
-        if self.compile_blocks or self.activation_checkpointing:
-            require(self.blocks(), "This model has no ModuleList to compile or recompute. Define its blocks() method.")
-            for block in self.blocks():
-                block.forward = BlockForward(block, self.compile_blocks, self.activation_checkpointing)
 
     def init_weights(self, device: torch.device) -> None:
         """Runs once, after sharding: give weights on the meta device their memory and values, then load any others."""
         for child in self.children():
             if any(parameter.is_meta for parameter in child.parameters()):
-                _reset(child.to_empty(device=device))
+                materialise(child, device)
         self.load_start_weights()
 
     def cpu(self) -> Any:
-        """Lightning calls this after an error, and failing on weights that are not made yet would hide that error."""
+        """Lightning calls this however a run ends. Failing on weights that are not made yet would hide an error."""
+        self._fast_path.drop()
         return self if any(parameter.is_meta for parameter in self.parameters()) else super().cpu()
+
+    def train(self, mode: bool = True) -> Any:
+        if not mode:  # validation and previews may need the memory
+            self._fast_path.drop()
+        return super().train(mode)
 
     def load_start_weights(self) -> None:
         if self.init_from is None or self._resumes():
@@ -144,18 +148,14 @@ class CosmosModule(LightningModule):
         ranks = Ranks(alone=internals.attached_trainer(self) is None)
         checkpoint = VerifiedCheckpointIO().open(self.init_from, ranks)
         if self.init_from_ema:
-            require(EMA_KEY in checkpoint, f"{self.init_from} has no averaged weights. Turn init_from_ema off.")
+            require(EMA_KEY in checkpoint, f"{self.init_from} has no EMA weights. Turn init_from_ema off.")
         weights = {**checkpoint["state_dict"], **(checkpoint[EMA_KEY] if self.init_from_ema else {})}
         own = self.state_dict()
-        optional = self.optional_weights(checkpoint)
-        for name in sorted(own.keys() | weights.keys()):
-            if name in own and name in weights and own[name].shape == weights[name].shape:
-                sharding.local(own[name]).copy_(sharding.local_part(weights[name], own[name]))
-            else:
-                problem = "is missing from" if name not in weights else "does not fit this model in"
-                require(
-                    name in optional and name not in weights, f"{name} {problem} {self.init_from}. Use its network."
-                )
+        lacking = sorted(own.keys() - weights.keys() - self.optional_weights(checkpoint))
+        misfits = [name for name in weights if name not in own or own[name].shape != weights[name].shape]
+        require(not lacking, f"{listed(lacking, 1)} is missing from {self.init_from}. Use its network.")
+        require(not misfits, f"{listed(misfits, 1)} does not fit this model in {self.init_from}. Use its network.")
+        sharding.fill(own, weights)
 
     def optional_weights(self, checkpoint: Mapping[str, Any]) -> set[str]:
         """Names that `init_from` may lack."""
@@ -188,6 +188,7 @@ class CosmosModule(LightningModule):
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
         """Gradients that are views of DDP's buckets stay there. Dropping them would make a second copy of them all."""
+        self._fast_path.explain_unused_graphs()  # here, as a subclass's `training_step` may leave ours out
         wrapper = self.trainer.model
         ddp = wrapper if isinstance(wrapper, DistributedDataParallel) else None
         optimizer.zero_grad(set_to_none=ddp is None or not ddp.gradient_as_bucket_view or ddp.find_unused_parameters)
@@ -226,19 +227,18 @@ class CosmosModule(LightningModule):
         }
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        described = dict(self.configured_args)
-        for name, value in self.init_args().items():
+        arguments: dict[str, Any] = {}
+        accepted = argument_names(type(self)) | self.made_with.keys()  # type: ignore[arg-type]
+        for name, value in {**self.configured_args, **self.made_with, **self.init_args()}.items():
             try:
-                described[name] = describe(value)
-            except NotDescribable:  # a lambda, say: `load_from_checkpoint` then takes it as an argument
-                if name not in described:
-                    checkpoint.setdefault(_UNDESCRIBED_KEY, []).append(name)
-        accepted = inspect.signature(type(self).__init__).parameters
-        open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-        arguments = {k: v for k, v in described.items() if (k in accepted or open_ended) and not k.startswith("_")}
+                arguments |= {name: describe(value)} if name in accepted else {}
+            except NotDescribable:  # a lambda, say: whoever opens the checkpoint can pass it again
+                if name in self.configured_args:
+                    arguments[name] = self.configured_args[name]
+                else:
+                    checkpoint.setdefault(UNDESCRIBED_KEY, []).append(name)
         arguments["_instantiator"] = "lightning.pytorch.cli.instantiate_module"
-        with suppress(NotDescribable):
-            checkpoint["cosmos_module_class"] = class_path(type(self))
+        checkpoint[CLASS_KEY] = None if self._class_path is ... else self._class_path
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = redact(arguments)
         checkpoint[VERSION_KEY] = FORMAT_VERSION
 
@@ -246,25 +246,15 @@ class CosmosModule(LightningModule):
         check_version(checkpoint)
         self.configured_args = self.configured_args or dict(checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {}))
         trainer = internals.attached_trainer(self)
-        for name, present in (("optimizer", self.make_optimizer), ("scheduler", self.make_scheduler)):
-            if present is None and name in checkpoint.get(_UNDESCRIBED_KEY, ()):
-                log.info(f"This checkpoint could not record its {name}. To train with it again, pass `{name}=`.")
+        for name in checkpoint.get(UNDESCRIBED_KEY, ()):
+            if not trainer and self.made_with.get(name) is None:
+                log.warning(f"this checkpoint could not record `{name}`, which is back at its default. Pass `{name}=`.")
         own_optimizer = type(self).configure_optimizers is CosmosModule.configure_optimizers
         if trainer and trainer.state.fn == "fit" and own_optimizer and checkpoint.get("optimizer_states"):
             self._apply_present_settings(checkpoint)
 
 
-def _blocks(module: nn.Module) -> list[nn.Module]:
-    if isinstance(module, nn.ModuleList):
-        return list(module)
-    return [block for child in module.children() for block in _blocks(child)]
-
-
-def _reset(module: nn.Module) -> None:
-    if reset := getattr(module, "reset_parameters", None):
-        reset()
-        return
-    own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-    require(not own, f"{type(module).__name__} was built on the meta device. Give it a reset_parameters() method.")
-    for child in module.children():
-        _reset(child)
+@functools.cache
+def argument_names(kind: type) -> set[str]:
+    """Those that a config can give: also the bases', through `**kwargs`, unless the class sets them itself."""
+    return {name.split(".")[1] for name in ArgumentParser().add_class_arguments(kind, "model", fail_untyped=False)}

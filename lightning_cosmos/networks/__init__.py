@@ -1,15 +1,18 @@
-"""The Cosmos transformer, its adapters, and the frozen encoders around it."""
+"""Denoising networks, their adapters, and the frozen encoders around them."""
 
 from lightning_cosmos import _answer_for
 from lightning_cosmos.networks.encoders.text import HashTextEncoder, T5TextEncoder, TextEncoder
 from lightning_cosmos.networks.encoders.tokenizers import PixelTokenizer, Tokenizer, WanTokenizer
-from lightning_cosmos.networks.lora import LoRA
+from lightning_cosmos.networks.lora import LoRA, Projection
+from lightning_cosmos.networks.network import Network
 from lightning_cosmos.networks.predict.dit import CosmosDiT
 
 __all__ = [
     "CosmosDiT",
     "HashTextEncoder",
     "LoRA",
+    "Network",
+    "Projection",
     "PixelTokenizer",
     "T5TextEncoder",
     "TextEncoder",

@@ -1,18 +1,19 @@
 """Low-rank adapters (Hu et al. 2021), with the parameter names that diffusers and peft use."""
 
+import re
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
-from lightning_cosmos.errors import require
+from lightning_cosmos.errors import listed, require
 from lightning_cosmos.networks.fast.matrices import Matrix, matrix_of
 
 TARGETS = ("to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2")
 
 
 class Projection(nn.Linear):
-    """A linear layer without bias that can take an adapter."""
+    """A linear layer without bias that `LoRA` can adapt, and that can run in FP8."""
 
     def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__(in_features, out_features, bias=False)
@@ -63,9 +64,12 @@ class LoRA:
 
     def attach(self, net: nn.Module) -> None:
         layers = {f".{name}": layer for name, layer in net.named_modules() if isinstance(layer, Projection)}
+        choices = listed(dict.fromkeys(re.sub(r"^.*?\.\d+\.|^\.", "", name) for name in layers), 10)
         for target in self.targets:
             found = any(name.endswith(f".{target}") for name in layers)
-            require(found, f"LoRA: no layer is called {target}; choose from {', '.join(TARGETS)}.")
+            require(
+                found, f"LoRA: no layer is called {target}; choose from {choices or 'layers that are a Projection'}."
+            )
         require(all(layer.lora_A is None for layer in layers.values()), "This network has adapters already.")
         net.requires_grad_(False)
         for name, layer in layers.items():

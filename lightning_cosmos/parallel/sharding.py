@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch.distributed as dist
@@ -42,6 +43,13 @@ def local_part(whole: Any, like: Any) -> Tensor:
                 bounds = chunk_bounds(whole.shape[placement.dim], mesh.size(axis), mesh.get_local_rank(axis))
                 whole = whole.narrow(placement.dim, *bounds)
     return whole if isinstance(whole, Tensor) else whole.load()
+
+
+def fill(targets: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
+    """Copy this rank's part of the weights that have a target. One at a time: stored shards are joined as read."""
+    for name, target in targets.items():
+        if name in weights:
+            local(target).copy_(local_part(weights[name], target))
 
 
 def shard_like(part: Tensor, like: Any) -> Tensor:

@@ -4,22 +4,20 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints.find import FOLDER
 from lightning_cosmos.errors import InputError, log, require
 from lightning_cosmos.runs.configs import read_config
 from lightning_cosmos.runs.folder import CONFIG_FILE, flatten
-from lightning_cosmos.storage.recipes import NotDescribable, describe
+from lightning_cosmos.storage.recipes import NotDescribable, class_path, describe
 
 
-def with_checked_configs(args: Sequence[str], folder: Path) -> list[str]:
-    """Each `--config` replaced by a plain copy in `folder` that has passed our checks."""
+def with_checked_configs(args: Sequence[str]) -> list[str]:
+    """Each `--config` replaced by its text, which is read once, from anywhere, and has passed our checks."""
     result: list[str] = []
     typed: list[str] = []
     pending = iter(args)
@@ -34,10 +32,7 @@ def with_checked_configs(args: Sequence[str], folder: Path) -> list[str]:
         text, config = read_config(source)
         if config is None:  # just comments
             continue
-        # Escaped, since jsonargparse reads files in the locale's encoding.
-        copy = folder / f"{len(result)}.yaml"
-        copy.write_text(yaml.emit(yaml.parse(text), allow_unicode=False), encoding="ascii")
-        result += ["--config", str(copy)]
+        result.append(f"--config={text}")
         values = flatten(config)
         if lost := [option for option in typed if option[2:] in values]:
             log.warning(f"--config {source} overrides {', '.join(lost)}. Put options after the configs.")
@@ -61,16 +56,16 @@ def _of_the_run_in(run: str, stored: Mapping[str, Any]) -> list[str]:
 
 
 def as_option(key: str, value: Any) -> str:
-    if isinstance(value, str | os.PathLike | timedelta):
-        return f"--{key}={value if isinstance(value, timedelta) else os.fspath(value)}"
-
     def plain(item: Any) -> Any:
+        if isinstance(item, type):
+            return class_path(item)
         return item.tolist() if isinstance(item, np.generic | np.ndarray) else describe(item)
 
     try:
-        return f"--{key}={json.dumps(value, default=plain)}"
+        value = plain(value) if isinstance(value, type | os.PathLike) else value
+        return f"--{key}={value if isinstance(value, str | timedelta) else json.dumps(value, default=plain)}"
     except NotDescribable:
         raise InputError(
-            f"{key}: a config cannot record {repr(value)[:80]}. Give plain values, or an object as "
-            '{"class_path": "its.Class", "init_args": {...}}.'
+            f"{key}: a config cannot record {repr(value)[:80]}. Give plain values, a class from outside any "
+            'function, or an object as {"class_path": "its.Class", "init_args": {...}}.'
         ) from None

@@ -1,22 +1,30 @@
 """Finding a config by name, path or URL, and reading it as people save it."""
 
 import difflib
+import itertools
 import os
-from collections.abc import Sequence
-from contextlib import suppress
-from itertools import pairwise
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from lightning_cosmos import storage
 from lightning_cosmos.errors import InputError, require
-from lightning_cosmos.runs.shipped import shipped_configs
-from lightning_cosmos.storage.text import decode_text
+from lightning_cosmos.storage.reading import decode_text
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with aliases expanded
+_TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels, or an alias contains itself."
+_TOO_MANY = f"it has more than the limit of {MAX_VALUES:,} values."
+
+
+def shipped_configs() -> dict[str, Path]:
+    """By name. They are inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).parent.parent
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def read_config(source: str) -> tuple[str, Any]:
@@ -34,8 +42,9 @@ def read_config(source: str) -> tuple[str, Any]:
     require(len(data) <= MAX_BYTES, f"{source} is larger than the limit for a config, 1 MiB. Is it the right file?")
     try:
         text = decode_text(data)
-        _check_shape(text)
-        return text, yaml.load(text, yaml.BaseLoader)
+        return text, yaml.load(text, _Loader)
+    except RecursionError as error:
+        raise InputError(f"{source}: {_TOO_DEEP}") from error
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "Indent with spaces, and put Windows paths and text that has `: ` in 'single quotes'."
@@ -44,51 +53,32 @@ def read_config(source: str) -> tuple[str, Any]:
         raise InputError(f"{source}: {str(error).splitlines()[0]}") from error
 
 
-def likely_data_root(args: Sequence[str]) -> str | None:
-    """The data folder that these options name, as far as can be told without the parser and its imports."""
-    words = [word for argument in args for word in (argument.split("=", 1) if argument[:2] == "--" else [argument])]
-    root = None
-    for flag, value in pairwise(words):
-        if flag == "--data.root":
-            root = value
-        elif flag in ("--config", "-c") and storage.is_local(value) and not _is_a_stream(value):
-            with suppress(Exception):  # the parser will say what is wrong
-                data = read_config(value)[1]["data"]
-                root = data.get("init_args", data)["root"]
-    return root if isinstance(root, str) and os.path.isdir(os.path.expanduser(root)) else None
+class _Loader(yaml.BaseLoader):
+    """Refuses a key that is set twice, and a config past a limit before it is built."""
 
+    composed = 0
 
-def _is_a_stream(path: str) -> bool:
-    """Such as /dev/stdin or the shell's `<(...)`, which can be read only once."""
-    return os.path.exists(path) and not os.path.isfile(path)
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.composed += 1
+        require(self.composed <= MAX_VALUES, _TOO_MANY)
+        return super().compose_node(parent, index)
 
-
-def _check_shape(text: str) -> None:
-    """Works on the parser's events, so that a config past a limit is refused before it is built."""
-    values = 0
-    anchors: dict[str, int] = {}
-    open_nodes: list[tuple[str | None, int, dict[object, None] | None]] = []  # anchor, values before it, a map's items
-    for event in yaml.parse(text):
-        if isinstance(event, yaml.CollectionEndEvent):
-            anchor, before, _ = open_nodes.pop()
-            anchors[anchor or ""] = values - before
-        if not isinstance(event, yaml.NodeEvent):
-            continue
-        is_map = isinstance(event, yaml.MappingStartEvent)
+    def construct_document(self, node: Any) -> Any:
         require(
-            open_nodes or is_map, "a config must be a mapping of keys to values, such as `trainer: {max_steps: 5}`."
+            node.id == "mapping", "a config must be a mapping of keys to values, such as `trainer: {max_steps: 5}`."
         )
-        if open_nodes and (items := open_nodes[-1][2]) is not None:
-            key = getattr(event, "value", None) if len(items) % 2 == 0 else None
-            line = event.start_mark.line + 1  # type: ignore[union-attr]
-            require(key in (None, "<<") or key not in items, f"`{key}` is set twice (line {line}); merge the two.")
-            items[object() if key in (None, "<<") else key] = None
-        if isinstance(event, yaml.AliasEvent):
-            require(all(event.anchor != node[0] for node in open_nodes), f"the alias *{event.anchor} contains itself.")
-            values += anchors.get(event.anchor or "", 1)
-        else:
-            values += 1
-        if isinstance(event, yaml.CollectionStartEvent):
-            open_nodes.append((event.anchor, values, {} if is_map else None))
-        require(len(open_nodes) <= MAX_DEPTH, f"it is nested deeper than the limit of {MAX_DEPTH} levels.")
-        require(values <= MAX_VALUES, f"it has more than the limit of {MAX_VALUES:,} values.")
+        require(not any(itertools.islice(_expanded(node, 1), MAX_VALUES, None)), _TOO_MANY)
+        return super().construct_document(node)
+
+
+def _expanded(node: Any, depth: int) -> Iterator[Any]:
+    yield node
+    if node.id == "scalar":
+        return
+    require(depth <= MAX_DEPTH, _TOO_DEEP)
+    first: dict[str, Any] = {"<<": None}
+    for key, _ in node.value if node.id == "mapping" else ():
+        if key.id == "scalar" and first.setdefault(key.value, key) not in (key, None):
+            raise InputError(f"`{key.value}` is set twice (line {key.start_mark.line + 1}); merge the two.")
+    for child in itertools.chain(*node.value) if node.id == "mapping" else node.value:
+        yield from _expanded(child, depth + 1)

@@ -1,21 +1,28 @@
 """A run's weights for other people's code."""
 
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
+from lightning.pytorch.cli import instantiate_module
+from torch import Tensor
 
 from lightning_cosmos import storage
-from lightning_cosmos.errors import InputError, require
-from lightning_cosmos.networks import CosmosDiT
-from lightning_cosmos.networks.predict import export
-from lightning_cosmos.runs.loading import load_module
+from lightning_cosmos.checkpoints.io import open_weights
+from lightning_cosmos.errors import listed, log, require
+from lightning_cosmos.modules.diffusion import DiffusionModule
+from lightning_cosmos.modules.start_weights import BASE_KEY, EXPORT_KEY, check_base
+from lightning_cosmos.networks import Network
+from lightning_cosmos.networks.lora import is_adapter
+from lightning_cosmos.networks.weight_files import LORA_FILE, write_lora, write_safetensors
+from lightning_cosmos.parallel import sharding
+from lightning_cosmos.runs.loading import base_source, trained_weights
 from lightning_cosmos.storage.redaction import redact
 
 Format = Literal["diffusers", "lora", "nvidia"]
 Precision = Literal["float32", "bfloat16", "float16"]
 
 # The formats that are one file: the endings that select them, and the name that the file gets inside a folder.
-_FILES = {"lora": ((".safetensors",), export.LORA_FILE), "nvidia": ((".pt", ".pth"), "model.pt")}
+_FILES = {"lora": ((".safetensors",), LORA_FILE), "nvidia": ((".pt", ".pth"), "model.pt")}
 
 
 def export_run(
@@ -35,7 +42,7 @@ def export_run(
         out: A folder, or for `lora` and `nvidia` also a file.
         format: By default `lora` for a `.safetensors` file, `nvidia` for a `.pt`, and otherwise `diffusers`.
         dtype: The precision of the stored weights.
-        ema: Use the averaged weights, if there are any.
+        ema: Use the EMA weights, if there are any.
         pretrained: Where the base model is now, if it has moved.
         overwrite: Replace an earlier export.
     """
@@ -51,19 +58,48 @@ def export_run(
     problem = "exists" if layout in _FILES else "has a config.json"
     require(overwrite or not taken, f"{place} {problem} already. Choose another place, or add --overwrite.")
 
-    module = load_module(run, ema=ema, pretrained=pretrained)
-    if not isinstance(module.net, CosmosDiT):
-        raise InputError(f"Only a CosmosDiT can be exported, and this run has a {type(module.net).__name__}.")
-    weights = module.net.state_dict()
-    if module.lora is not None and layout != "lora":
-        weights = module.lora.merge(weights)
-    weights = {name: tensor.to(getattr(torch, dtype)) for name, tensor in weights.items()}
-    if layout == "diffusers":
-        export.write_diffusers(weights, module.net.config, place)
-    elif layout == "nvidia":
-        export.write_native(weights, module.net.config, place)
-    elif module.lora is None:
-        raise InputError("This run trained all weights, so it has no adapters. Use --format diffusers or nvidia.")
-    else:
-        export.write_lora(weights, module.lora, place, redact(module.pretrained or ""))
+    _write(open_weights(run), place, layout, getattr(torch, dtype), ema, pretrained)
     return place
+
+
+def _write(checkpoint: dict[str, Any], place: str, layout: str, dtype: torch.dtype, ema: bool, pretrained: Any) -> None:
+    """From the stored tensors, so that no class of the user's has to be here."""
+    stored = checkpoint.get("hyper_parameters", {})
+    parts = checkpoint.get(EXPORT_KEY) or {name: stored.get(name) for name in ("net", "lora", "pretrained_ema")}
+    require(parts["net"], "This checkpoint describes no network. Only a Network, such as CosmosDiT, can be exported.")
+    with torch.device("meta"):  # it only says how to read and write files
+        module: Any = instantiate_module(DiffusionModule, parts)
+    net, lora = module.net, module.lora
+    require(
+        isinstance(net, Network), f"Only a Network, such as CosmosDiT, can be exported, not a {type(net).__name__}."
+    )
+    require(
+        lora or layout != "lora",
+        "This run trained all weights, so it has no adapters. Use --format diffusers or nvidia.",
+    )
+    trained = {name: sharding.local_part(weight, None) for name, weight in trained_weights(checkpoint, ema).items()}
+    weights = {name.removeprefix("net."): trained.pop(name) for name in list(trained) if name.startswith("net.")}
+    source = base_source(checkpoint, pretrained)
+    if layout == "lora":
+        trained |= {f"net.{name}": weights[name] for name in weights if source and not is_adapter(name)}
+    if source:
+        base = net.open_weights(source, module.pretrained_ema)
+        check_base(base.fingerprint(), checkpoint[BASE_KEY])
+        weights = base.weights | weights
+
+    def cast(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {k: t.to(dtype if t.is_floating_point() else t.dtype, copy=True) for k, t in tensors.items()}
+
+    if layout == "lora":
+        write_lora(cast({k: v for k, v in weights.items() if is_adapter(k)}), lora, place, redact(source or ""))
+    else:
+        net.write_weights(cast(lora.merge(weights) if lora else weights), layout, place)
+    beside = f"{place}.extra.safetensors" if layout in _FILES else storage.join(place, "extra.safetensors")
+    storage.remove(beside)  # an earlier export's
+    if trained:
+        write_safetensors(cast(trained), beside)
+        log.warning(f"the {layout} format has no place for {listed(trained)}. They are in {redact(beside)}.")
+    added = sorted(weights.keys() - net.state_dict().keys())
+    if added or (stored.get("net") or parts["net"])["class_path"] != parts["net"]["class_path"]:
+        unused = f", and will not use {listed(added)}" if added else ""
+        log.warning(f"other programs read this as a plain {type(net).__name__}, without your subclass's code{unused}.")

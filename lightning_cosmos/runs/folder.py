@@ -1,16 +1,19 @@
 """A run folder under the command line: its lock, its config, and whether it resumes."""
 
 import os
+import platform
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
 from lightning_cosmos import storage
-from lightning_cosmos.checkpoints.write import persist
-from lightning_cosmos.errors import InputError, RunError, brief, log
+from lightning_cosmos.errors import InputError, RunError, brief, log, require
+from lightning_cosmos.storage.background import persist, within
 from lightning_cosmos.storage.redaction import redact
 
 CONFIG_FILE = "config.yaml"
@@ -36,37 +39,32 @@ _SETTLED = (
 
 @contextmanager
 def locked(folder: str) -> Iterator[None]:
-    """The system drops this kind of lock when its process dies, and forked loader workers do not inherit it."""
-    if not storage.is_local(folder) or os.name != "posix":
+    """The lock ends with its process, however that ends."""
+    if not storage.is_local(folder):
         yield
         return
-    import fcntl
-
+    remedy, holder = "choose another --trainer.default_root_dir.", Path(folder, ".holder")
+    require(not os.path.isfile(folder), f"{folder} cannot be the run folder, as it is a file; {remedy}")
+    lock = FileLock(os.path.join(folder, ".lock"), blocking=False)
     try:
         os.makedirs(folder, exist_ok=True)
+        lock.acquire()
+        holder.write_text(f"pid {os.getpid()} on {platform.node()}")
+    except Timeout:
+        who = holder.read_text() if holder.exists() else "just started"
+        raise InputError(f"Another process ({who}) is training in {folder}. Stop it, or {remedy}") from None
     except OSError as error:
-        problem = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise InputError(f"{folder} cannot be the run folder: {problem}. Change --trainer.default_root_dir.") from error
-    with open(os.path.join(folder, ".lock"), "a+") as file:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            file.seek(0)
-            raise InputError(
-                f"Another process ({file.read().strip()}) is training in {folder}. Stop it, or choose another "
-                "--trainer.default_root_dir."
-            ) from None
-        except OSError as error:
-            log.warning(f"{folder} cannot be locked ({brief(error)}); do not start a second run in it.")
-        with suppress(OSError):
-            os.ftruncate(file.fileno(), 0)
-            os.write(file.fileno(), f"pid {os.getpid()} on {os.uname().nodename}".encode())
+        require(os.path.isdir(folder), f"{folder} cannot be the run folder ({error.strerror}); {remedy}")
+        log.warning(f"{folder} cannot be locked ({brief(error)}); do not start a second run in it.")
+    try:
         yield
+    finally:
+        lock.release()
 
 
 def stored_config(folder: str) -> dict[str, Any] | None:
     try:
-        data = storage.within(_STORE_SECONDS, lambda: storage.read_bytes(storage.join(folder, CONFIG_FILE)))
+        data = within(_STORE_SECONDS, lambda: storage.read_bytes(storage.join(folder, CONFIG_FILE)))
     except FileNotFoundError:
         return None
     except Exception as error:

@@ -1,63 +1,121 @@
 """A trained `DiffusionModule` from any checkpoint: whole or sharded, local or remote."""
 
 import os
+import pkgutil
 from typing import Any
 
+import torch
 from lightning.pytorch.cli import instantiate_module
 
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints.format import EMA_KEY
 from lightning_cosmos.checkpoints.io import open_weights
-from lightning_cosmos.errors import log, require
-from lightning_cosmos.modules.diffusion import BASE_KEY, SOURCE_KEY, DiffusionModule
+from lightning_cosmos.errors import InputError, brief, listed, log, require
+from lightning_cosmos.modules.base import CLASS_KEY, UNDESCRIBED_KEY, argument_names
+from lightning_cosmos.modules.diffusion import DiffusionModule
+from lightning_cosmos.modules.start_weights import BASE_KEY, SOURCE_KEY
 from lightning_cosmos.parallel import sharding
+from lightning_cosmos.storage.recipes import class_path
+
+_TRAINING_ONLY = ("optimizer", "scheduler", "compile", "activation_checkpointing")
+_DECISIVE = ("net", "objective", "tokenizer", "text_encoder", "lora")  # a default in their place draws something else
 
 
 def load_module(
-    run: storage.Location, *, ema: bool = True, pretrained: storage.Location | None = None
+    run: storage.Location, *, ema: bool = True, pretrained: storage.Location | None = None, **arguments: Any
 ) -> DiffusionModule:
     """The module of a checkpoint, or of a run's newest, ready to `generate`.
 
     Args:
         run: A run folder or a checkpoint.
-        ema: Use the averaged weights, if it has them.
+        ema: Use the EMA weights, if it has them.
         pretrained: Where the base model and its encoders are now, if they have moved.
+        arguments: Replace the module's stored arguments, or give those that could not be stored.
     """
-    return module_from(open_weights(run), ema=ema, pretrained=os.fspath(pretrained) if pretrained else None)
+    return module_from(open_weights(run), ema, pretrained, **arguments)
 
 
-def _has_moved(encoder_source: str, base_source: str | None) -> bool:
-    """An encoder goes where the base goes if it came from there, or if its own folder is gone."""
-    return encoder_source == base_source or (os.path.isabs(encoder_source) and not os.path.exists(encoder_source))
-
-
-def module_from(checkpoint: dict[str, Any], *, ema: bool, pretrained: str | None) -> DiffusionModule:
-    arguments = {k: v for k, v in checkpoint.get("hyper_parameters", {}).items() if not k.startswith("_")}
+def module_from(checkpoint: dict[str, Any], ema: bool, pretrained: storage.Location | None, **given: Any) -> Any:
+    stored = {k: v for k, v in checkpoint.get("hyper_parameters", {}).items() if not k.startswith("_")}
+    arguments = {name: value for name, value in stored.items() if name not in (*_TRAINING_ONLY, *given)}
+    lost = checkpoint[UNDESCRIBED_KEY] = [n for n in checkpoint.get(UNDESCRIBED_KEY, ()) if n not in _TRAINING_ONLY]
+    for name in set(lost).intersection(_DECISIVE).difference(given):
+        raise InputError(f"This checkpoint could not record its `{name}`. Pass it again: load_module(RUN, {name}=...).")
+    kind = _imported(checkpoint[CLASS_KEY]) if checkpoint.get(CLASS_KEY) else DiffusionModule
     require(
-        arguments.get("net"),
+        issubclass(kind, DiffusionModule) and (checkpoint.get(CLASS_KEY) or "net" in arguments | given),
         "This checkpoint does not describe a DiffusionModule's network. Use your class's load_from_checkpoint.",
     )
-    if arguments["net"]["class_path"].endswith(".CosmosDiT"):
-        arguments["net"]["init_args"]["meta_init"] = True
-    if pretrained and BASE_KEY in checkpoint:
-        arguments["pretrained"] = pretrained
-    elif os.path.isabs(base := arguments.get("pretrained") or ""):
-        require(os.path.exists(base), f"The base of these adapters, {base}, is gone. Give its place: --pretrained PATH")
+    if not checkpoint.get(CLASS_KEY):
+        log.warning(
+            "the module's class was defined inside a function, so this is a plain DiffusionModule without its code."
+        )
+        arguments = {name: value for name, value in arguments.items() if name in argument_names(kind)}
+    _import_classes(arguments)
+    if "pretrained" in arguments:
+        arguments["pretrained"] = base_source(checkpoint, pretrained)
+    if (net := arguments.get("net")) and net["class_path"].startswith("lightning_cosmos."):
+        net["init_args"]["meta_init"] = True
     for name in ("tokenizer", "text_encoder") if pretrained else ():
         settings = (arguments.get(name) or {}).get("init_args", {})
         if settings.get("source") and _has_moved(settings["source"], checkpoint.get(SOURCE_KEY)):
-            settings["source"] = pretrained
-    kind = checkpoint.get("cosmos_module_class", "lightning_cosmos.modules.DiffusionModule")
-    training_only = {"optimizer": None, "scheduler": None, "compile": False, "activation_checkpointing": False}
-    arguments.update({name: value for name, value in training_only.items() if name in arguments})
-    module = instantiate_module(DiffusionModule, {"_class_path": kind, **arguments})
+            settings["source"] = os.fspath(pretrained or "")
+    module: DiffusionModule = instantiate_module(kind, {"_class_path": class_path(kind), **arguments, **given})
     module.configure_model()
     module.on_load_checkpoint(checkpoint)
-    if ema and EMA_KEY not in checkpoint:
-        log.info("This checkpoint has no averaged weights, so the plain ones are used.")
-    weights = {**checkpoint["state_dict"], **(checkpoint.get(EMA_KEY, {}) if ema else {})}
-    own = module.state_dict()
-    require(own.keys() == weights.keys(), f"The checkpoint does not fit: {sorted(own.keys() ^ weights.keys())[:3]}.")
-    for name, target in own.items():  # one at a time: sharded tensors are put together as they are read
-        target.copy_(sharding.local_part(weights[name], target))
+    own, weights = module.state_dict(), trained_weights(checkpoint, ema)
+    misfits = sorted(own.keys() ^ weights.keys()) or [name for name in own if own[name].shape != weights[name].shape]
+    require(
+        not misfits, f"{kind.__name__} and the checkpoint differ in {listed(misfits)}. Use the classes that trained."
+    )
+    sharding.fill(own, weights)
     return module.eval()
+
+
+def trained_weights(checkpoint: dict[str, Any], ema: bool) -> dict[str, Any]:
+    if ema and EMA_KEY not in checkpoint:
+        log.info("This checkpoint has no EMA weights, so the plain ones are used.")
+    return {**checkpoint["state_dict"], **(checkpoint.get(EMA_KEY, {}) if ema else {})}
+
+
+def base_source(checkpoint: dict[str, Any], moved_to: storage.Location | None) -> str | None:
+    """Where the weights are that a LoRA checkpoint leaves out."""
+    if BASE_KEY not in checkpoint:
+        return None
+    base = os.fspath(moved_to or checkpoint[BASE_KEY]["source"])
+    require(
+        moved_to or not _has_moved(base),
+        f"The base of these adapters, {base}, is gone. Give its place: --pretrained PATH",
+    )
+    return base
+
+
+def usable_device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:  # each kind of device fails in its own way
+        usable = "cpu or cuda" if torch.cuda.is_available() else "cpu"
+        raise InputError(f"There is no device {name} here ({brief(error)[:100]}). Use --device {usable}.") from error
+
+
+def _has_moved(source: str, moved: str | None = None) -> bool:
+    """An encoder goes where the base goes if it came from there, or if its own folder is gone."""
+    return source == moved or (os.path.isabs(source) and not os.path.exists(source))
+
+
+def _imported(path: str) -> type:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        raise InputError(
+            f"This run needs the class {path}, which is not here ({brief(error)}). Call load_module where it is "
+            "defined, such as in its notebook. `cosmos export` works without it."
+        ) from error
+
+
+def _import_classes(value: Any) -> None:
+    if isinstance(value, dict):
+        if "class_path" in value:
+            _imported(value["class_path"])
+        for item in value.values():
+            _import_classes(item)

@@ -10,9 +10,28 @@ import lightning.pytorch.loggers
 import torch.optim
 
 from lightning_cosmos import callbacks, data, diffusion, loggers, modules, networks, parallel
-from lightning_cosmos.cli.config_help import COMMON_OPTIONS
-from lightning_cosmos.runs.shipped import shipped_configs
+from lightning_cosmos.runs.configs import shipped_configs
 
+COMMON_OPTIONS = {
+    "trainer.default_root_dir": "the run folder: a path or s3://bucket/name",
+    "trainer.max_steps": "optimizer steps to train for",
+    "trainer.log_every_n_steps": "steps between rows of metrics",
+    "trainer.devices": "GPUs on each machine; add --config ddp or --config fsdp",
+    "trainer.accumulate_grad_batches": "micro-batches of one step",
+    "data.root": "a folder of clips, images and captions",
+    "data.cache": "a folder of latents that `cosmos prepare` fills",
+    "data.batch_size": "samples of one micro-batch on one device",
+    "data.num_frames": "frames of a clip",
+    "data.height": "in pixels",
+    "data.width": "in pixels",
+    "model.pretrained": "released weights: a folder, a .pt file or a Hugging Face id",
+    "model.lora.rank": "train adapters of this rank only",
+    "model.optimizer.lr": "the learning rate",
+    "model.activation_checkpointing": "true or selective: less memory, more time",
+    "checkpoint.every_n": "steps between checkpoints",
+    "checkpoint.keep": "how many to keep",
+    "validation.every_n": "steps between validations",
+}
 _OUR_PACKAGES = (callbacks, data, diffusion, loggers, modules, networks, parallel)
 _THEIR_PACKAGES = (lightning.pytorch.callbacks, lightning.pytorch.loggers, torch.optim, torch.optim.lr_scheduler)
 
@@ -35,7 +54,9 @@ _SYNONYMS = {"learning_rate": "lr", "steps": "max_steps", "epochs": "max_epochs"
 
 def explain(message: str, options: Iterable[str]) -> str:
     """`options` are the dotted names that the parser knows without looking inside injected classes."""
-    path = [key.replace("init_args.", "") for key in dict.fromkeys(re.findall(r'Parser key "([^"]+)"', message))]
+    path = [
+        key.replace("init_args.", "") for key in dict.fromkeys(re.findall(r'Parser key "(?!config")([^"]+)"', message))
+    ]
     option = ".".join(path)
     if match := _UNKNOWN.search(message):
         name = (match["a"] or match["b"] or match["c"]).replace("init_args.", "")

@@ -3,11 +3,9 @@
 import argparse
 import logging
 import os
-import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import yaml
@@ -20,7 +18,6 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lightning_cosmos import callbacks, internals, storage
 from lightning_cosmos.checkpoints import VerifiedCheckpointIO
-from lightning_cosmos.cli.config_help import answer_help
 from lightning_cosmos.errors import InputError, log, require
 from lightning_cosmos.loggers import JSONLLogger, WandbRunLogger
 from lightning_cosmos.modules import CosmosModule
@@ -79,27 +76,25 @@ class _Parser(LightningArgumentParser):
 class CosmosCLI(LightningCLI):
     trainer: RunTrainer
 
-    def __init__(self, args: Sequence[str], command: str, notes: str = "", objects: Sequence[Any] = ()) -> None:
+    def __init__(self, args: Sequence[str], command: str, objects: Sequence[Any] = ()) -> None:
         """`objects` are callbacks and loggers that join the configured ones."""
-        args = answer_help(args, command, notes)
         self.command, self._objects = command, objects
         quiet_libraries()
-        with tempfile.TemporaryDirectory() as folder:
-            super().__init__(
-                LightningModule,
-                LightningDataModule,
-                save_config_callback=None,
-                trainer_class=RunTrainer,
-                trainer_defaults=dict(_TRAINER_DEFAULTS),
-                seed_everything_default=0,
-                parser_kwargs={"prog": f"cosmos {command}", "description": notes, **_STRICT_PARSER},
-                parser_class=_Parser,
-                subclass_mode_model=True,
-                subclass_mode_data=True,
-                args=with_checked_configs(args, Path(folder)),
-                run=False,
-                auto_configure_optimizers=False,
-            )
+        super().__init__(
+            LightningModule,
+            LightningDataModule,
+            save_config_callback=None,
+            trainer_class=RunTrainer,
+            trainer_defaults=dict(_TRAINER_DEFAULTS),
+            seed_everything_default=0,
+            parser_kwargs={"prog": f"cosmos {command}", **_STRICT_PARSER},
+            parser_class=_Parser,
+            subclass_mode_model=True,
+            subclass_mode_data=True,
+            args=with_checked_configs(args),
+            run=False,
+            auto_configure_optimizers=False,
+        )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for name, (kind, arguments) in STANDARD.items():

@@ -4,19 +4,17 @@ import hashlib
 import os
 import re
 import shutil
-import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, Generic, TypeVar
+from typing import IO, Any
 
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 Location = str | os.PathLike[str]
-T = TypeVar("T")
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -179,39 +177,3 @@ def cache_dir(purpose: str, location: Location | None = None) -> Path:
         return root
     digest = hashlib.sha256(os.fsencode(normalize(location))).hexdigest()[:12]
     return root / f"{re.sub(r'[^A-Za-z0-9._-]', '_', name(location))[:60]}-{digest}"
-
-
-class Background(Generic[T]):
-    """A call in a daemon thread: unlike an executor's, one that is stuck on a frozen store cannot block the exit."""
-
-    def __init__(self, function: Callable[[], T], thread_name: str) -> None:
-        self.error: BaseException | None = None
-        self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._run, args=(function,), name=thread_name, daemon=True)
-        self._thread.start()
-
-    def _run(self, function: Callable[[], T]) -> None:
-        try:
-            self._result = function()
-        except BaseException as error:
-            self.error = error
-        self._ended.set()
-
-    def done(self, wait_seconds: float) -> bool:
-        if not self._ended.wait(wait_seconds):  # not `join`: after Ctrl-C in that, Python takes the thread for ended
-            return False
-        self._thread.join()  # a thread that is still freeing tensors when Python exits aborts the process
-        return True
-
-    def result(self) -> T:
-        if self.error is not None:
-            raise self.error
-        return self._result
-
-
-def within(seconds: float, function: Callable[[], T]) -> T:
-    """Call `function`, and raise TimeoutError rather than wait longer than `seconds` for it."""
-    call = Background(function, "cosmos-storage")
-    if not call.done(seconds):
-        raise TimeoutError(f"no answer within {seconds:g} s")
-    return call.result()

@@ -1,10 +1,12 @@
-"""Listing and opening the user's files, and the errors for those that cannot be used."""
+"""Opening the user's files, and the errors for those that cannot be used."""
 
 import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
+
+from charset_normalizer import from_bytes
 
 from lightning_cosmos import storage
 from lightning_cosmos.errors import InputError, brief
@@ -12,7 +14,6 @@ from lightning_cosmos.storage import Location
 
 # s3fs reads 50 MB ahead by default, far more than one clip needs.
 _REMOTE_BLOCK_BYTES = 2 << 20
-_SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"})
 
 
 class UnreadableFile(InputError):
@@ -21,11 +22,6 @@ class UnreadableFile(InputError):
 
 class UnavailableFile(UnreadableFile):
     """The storage failed, which says nothing about the file's content. Another try may succeed."""
-
-
-class Skipped(NamedTuple):
-    path: str
-    reason: str
 
 
 @contextmanager
@@ -52,12 +48,12 @@ class Source:
             if self.is_local:
                 self._file = open(self.location, "rb")  # noqa: SIM115
                 status = os.fstat(self._file.fileno())
-                self.size, self.stamp = status.st_size, _local_stamp(status)
+                self.size, self.stamp = status.st_size, local_stamp(status)
             else:
                 fs, path = storage.filesystem(self.location)
                 self._file = fs.open(path, "rb", block_size=_REMOTE_BLOCK_BYTES)
                 details = getattr(self._file, "details", None) or fs.info(path)  # S3 has asked already
-                self.size, self.stamp = details["size"], _remote_stamp(details)
+                self.size, self.stamp = details["size"], remote_stamp(details)
 
     def read(self, count: int = -1) -> bytes:
         if self._failure is None:
@@ -101,73 +97,21 @@ def read_whole(location: Location, max_bytes: int) -> bytes:
         return source.read()
 
 
-def list_files(root: str) -> tuple[dict[str, str], list[Skipped]]:
-    """Each visible file's relative path with a stamp that changes when the file does, and the unreadable folders."""
+def decode_text(data: bytes) -> str:
+    """UTF-8, UTF-16 with its byte order mark, or cp1252."""
     try:
-        return _list_local(root) if storage.is_local(root) else (_list_remote(root), [])
-    except FileNotFoundError:
-        raise InputError(f"the data folder {root} does not exist; check the path") from None
-    except NotADirectoryError:
-        raise InputError(f"{root} is a file; give the folder that holds the clips or images") from None
-    except Exception as error:
-        raise InputError(f"cannot list {root} ({brief(error)}); check the path and your access to it") from error
+        text = data.decode("utf-8-sig")  # not left to the guesser, which takes some valid UTF-8 for cp1252
+    except UnicodeDecodeError:
+        text = str(from_bytes(data, cp_isolation=["utf_16", "cp1252"], threshold=0.5).best() or "\0")
+    if "\0" in text:
+        raise UnreadableFile("not text in UTF-8, UTF-16 or cp1252, or it holds NUL bytes; save it as UTF-8")
+    return text
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in _SYSTEM_FOLDERS
-
-
-def _list_local(root: str) -> tuple[dict[str, str], list[Skipped]]:
-    stamps: dict[str, str] = {}
-    unreadable = []
-    pending: list[tuple[str, tuple[str, ...]]] = [("", ())]
-    while pending:
-        prefix, ancestors = pending.pop()
-        folder = os.path.realpath(f"{root}/{prefix}")
-        if folder in ancestors:  # a link that leads back up
-            continue
-        try:
-            entries = os.scandir(folder)
-        except OSError as error:
-            if not prefix:
-                raise
-            unreadable.append(Skipped(prefix, f"the folder cannot be listed ({error.strerror}); make it readable"))
-            continue
-        with entries:
-            for entry in entries:
-                if _is_hidden(entry.name):
-                    continue
-                try:
-                    if entry.is_file():
-                        stamps[prefix + entry.name] = _local_stamp(entry.stat())
-                    elif entry.is_dir():
-                        pending.append((f"{prefix}{entry.name}/", (*ancestors, folder)))
-                    else:
-                        entry.stat()  # raises for a broken link; pipes and devices are left out
-                except OSError:
-                    stamps[prefix + entry.name] = "unavailable"  # opening it will give the reason
-    return stamps, unreadable
-
-
-def _list_remote(root: str) -> dict[str, str]:
-    fs, folder = storage.filesystem(root)
-    prefix = folder.rstrip("/") + "/"
-    found = fs.find(folder, detail=True)
-    if not found:
-        raise FileNotFoundError(root)
-    if list(found) == [folder]:
-        raise NotADirectoryError(root)
-    return {
-        path[len(prefix) :]: _remote_stamp(details)
-        for path, details in found.items()
-        if path.startswith(prefix) and not any(map(_is_hidden, path[len(prefix) :].split("/")))
-    }
-
-
-def _local_stamp(status: os.stat_result) -> str:
+def local_stamp(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}"
 
 
-def _remote_stamp(details: dict[str, Any]) -> str:
+def remote_stamp(details: dict[str, Any]) -> str:
     versions = (details.get(key) for key in ("ETag", "etag", "mtime", "LastModified", "created"))
     return f"{details['size']}-{next(filter(None, versions), '')}".replace('"', "")

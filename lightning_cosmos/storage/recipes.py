@@ -1,42 +1,44 @@
-"""Describing injected parts as plain data, so that a checkpoint can rebuild its module with no pickled object."""
+"""Objects as the plain data that a config would give, so that a checkpoint rebuilds them without a pickle."""
 
 import dataclasses
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Mapping
-from typing import Any
-
-from jsonargparse import set_parsing_settings
-from torch import nn
-
-from lightning_cosmos.diffusion import Conditioning
-from lightning_cosmos.networks import CosmosDiT
-from lightning_cosmos.parallel import sharding
-
-set_parsing_settings(subclasses_enabled=[Conditioning])  # a config cannot otherwise name a dataclass's subclass
+from typing import Any, Self
 
 
 class NotDescribable(Exception):
     pass
 
 
+class Recorded:
+    """Notes the arguments that it is made with, so that a subclass needs no code to be stored and rebuilt."""
+
+    _class_path: Any
+    made_with: dict[str, Any]  # `...` stands for a value that cannot be described
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self, (_, *names) = super().__new__(cls), inspect.signature(cls.__init__).parameters
+        given = {name: _or_ellipsis(value) for name, value in (*zip(names, args, strict=False), *kwargs.items())}
+        vars(self).update(_class_path=_or_ellipsis(cls, class_path), made_with=given)  # FSDP will change its class
+        return self
+
+    def recipe(self) -> dict[str, Any]:
+        return describe({"class_path": self._class_path, "init_args": self.made_with})
+
+
 def class_path(kind: type) -> str:
+    """The public name, where there is one: it outlives a move between files."""
     if "<" in kind.__qualname__:  # defined inside a function
         raise NotDescribable
-    # The public name, where there is one: it outlives a move between files.
     package = ".".join(kind.__module__.split(".")[:2])
     public = package.startswith("lightning_cosmos.") and kind.__name__ in getattr(sys.modules[package], "__all__", ())
     return f"{package if public else kind.__module__}.{kind.__qualname__}"
 
 
-def _own_class(module: nn.Module) -> type:
-    """FSDP2 moves the modules that it shards to a subclass."""
-    return type(module).__bases__[-1] if module in sharding.fsdp_units(module) else type(module)
-
-
 def describe(value: Any) -> Any:
-    """`value` in the form that a config gives it."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, os.PathLike):
@@ -49,10 +51,17 @@ def describe(value: Any) -> Any:
         kind, arguments = value, {}
     elif isinstance(value, functools.partial) and isinstance(value.func, type) and not value.args:
         kind, arguments = value.func, value.keywords
-    elif dataclasses.is_dataclass(value):
+    elif "__dataclass_fields__" in next(vars(base) for base in type(value).__mro__ if "__init__" in vars(base)):
         kind, arguments = type(value), {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
-    elif isinstance(value, CosmosDiT) and _own_class(value) is CosmosDiT:
-        kind, arguments = CosmosDiT, value.config
+    elif isinstance(value, Recorded):
+        return value.recipe()
     else:
         raise NotDescribable
     return {"class_path": class_path(kind), "init_args": describe(arguments)}
+
+
+def _or_ellipsis(value: Any, as_data: Any = describe) -> Any:
+    try:
+        return as_data(value)
+    except NotDescribable:
+        return ...

@@ -7,11 +7,10 @@ from hypothesis import strategies as st
 
 from lightning_cosmos import build
 from lightning_cosmos.callbacks import Checkpointer
-from lightning_cosmos.cli.config_help import COMMON_OPTIONS
 from lightning_cosmos.cli.main import COMMANDS, main
 from lightning_cosmos.errors import InputError
-from lightning_cosmos.runs.configs import read_config
-from lightning_cosmos.runs.shipped import shipped_configs
+from lightning_cosmos.runs.configs import read_config, shipped_configs
+from lightning_cosmos.runs.parse_errors import COMMON_OPTIONS
 from tests.commands import REPOSITORY, arguments
 
 OVERLAYS = ("ddp", "fsdp", "wandb", "fp8")

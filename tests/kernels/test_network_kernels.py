@@ -12,8 +12,7 @@ from lightning_cosmos.kernels.head_norm import normalise_heads, normalise_heads_
 from lightning_cosmos.kernels.modulation import add_and_modulate, add_and_modulate_torch
 from lightning_cosmos.networks import CosmosDiT
 from lightning_cosmos.networks.fast.block_graphs import BlockGraphs
-from lightning_cosmos.networks.fast.blocks import BlockForward
-from lightning_cosmos.networks.fast.fp8 import use_fp8
+from lightning_cosmos.networks.fast.path import FastPath
 from lightning_cosmos.networks.fast.working_weights import WorkingWeights
 
 DEVICE = "cuda"
@@ -203,10 +202,7 @@ def test_the_fast_network_follows_float64(compile, recompute, runner, fp8):
         return [output.detach(), *(parameter.grad for parameter in net.parameters())]
 
     expected = output_and_gradients(copy.deepcopy(net).double(), torch.float64)
-    for block in net.transformer_blocks:
-        block.forward = BlockForward(block, compile, recompute)
+    FastPath(compile, recompute, fp8).prepare(net, net.repeated_blocks(), torch.device("cuda"))
     net.block_runner = runner and runner()
-    if fp8:
-        use_fp8(net, torch.device(DEVICE))
     errors = [error(*pair) for pair in zip(output_and_gradients(net, torch.float32), expected, strict=True)]
     assert all(value < (0.25 if fp8 else 0.05) for value in errors), errors

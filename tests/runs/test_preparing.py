@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lightning_cosmos import storage
-from lightning_cosmos.data.cache import LatentCache
+from lightning_cosmos.data.folders.cache import LatentCache
 from lightning_cosmos.data.folders.samples import ClipSettings, FileSamples
 from lightning_cosmos.errors import InputError
 from lightning_cosmos.networks import T5TextEncoder, WanTokenizer
@@ -71,7 +71,7 @@ def test_changes_are_noticed_and_only_they_are_encoded_again(project, capsys):
 def test_every_setting_that_changes_an_entry_changes_its_name(project):
     project.prepare()
     good = project.cached()
-    entries, (vae, t5) = good.read_manifest(), (good._options[f"model.{n}"] for n in ("tokenizer", "text_encoder"))
+    entries, (vae, t5) = good.read_manifest(), (good.options[f"model.{n}"] for n in ("tokenizer", "text_encoder"))
     assert good.usable(entries) == entries
     base = str(project.base)
     for settings, tokenizer, text_encoder in [

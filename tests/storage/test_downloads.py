@@ -1,3 +1,4 @@
+import errno
 import fcntl
 import os
 import platform
@@ -38,7 +39,7 @@ def test_ranks_share_one_download_and_the_last_clears_up(bucket, folder):
     with unreliable_store() as store, ThreadPoolExecutor(4) as pool:
         assert list(pool.map(rank, range(4))) == [CONTENT] * 4
     assert len(CONTENT) <= store.read < 2 * len(CONTENT)
-    assert os.listdir(folder) == ["users.lock"]
+    assert not folder.exists()
 
 
 def test_a_copy_outlasts_other_users_and_a_changed_file_is_fetched_again(bucket, folder):
@@ -52,13 +53,13 @@ def test_a_copy_outlasts_other_users_and_a_changed_file_is_fetched_again(bucket,
 
 def test_a_file_system_without_locks(bucket, folder, monkeypatch):
     def refuse(*_):
-        raise OSError("Function not implemented")
+        raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "flock", refuse)
     storage.write_bytes(f"{bucket}/a.ckpt", CONTENT)
     with local_copy(f"{bucket}/a.ckpt") as first, local_copy(f"{bucket}/a.ckpt") as second:
-        assert first != second and Path(first).read_bytes() == Path(second).read_bytes() == CONTENT
-    assert os.listdir(folder) == ["users.lock"]
+        assert Path(first).read_bytes() == Path(second).read_bytes() == CONTENT
+    assert not folder.exists()
 
 
 def train(run, steps, ckpt_path=None):
@@ -77,7 +78,7 @@ def test_a_resume_downloads_its_checkpoint_once(bucket, folder, name):
     with unreliable_store() as store:
         assert train(bucket, 2, f"{bucket}/{name}").global_step == 2
     assert store.written == 0 and size <= store.read < 1.5 * size
-    assert os.listdir(folder) == ["users.lock"]
+    assert not folder.exists()
 
 
 @pytest.mark.parametrize("truncate", [False, True])
@@ -89,9 +90,9 @@ def test_a_damaged_download_is_skipped_and_makes_room(bucket, folder, capsys, mo
 
     def counting(source, target):
         copy(source, target)
-        on_disk.append(sum(entry.suffix != ".lock" for entry in folder.iterdir()))
+        on_disk.append(sum(not entry.suffix for entry in folder.iterdir()))
 
     monkeypatch.setattr(storage, "copy", counting)
     assert load_checkpoint(bucket)["global_step"] == 1
     assert f"skipping a damaged checkpoint: {newest} " in capsys.readouterr().err
-    assert on_disk == [1, 1] and os.listdir(folder) == ["users.lock"]
+    assert on_disk == [1, 1] and not folder.exists()

@@ -1,17 +1,17 @@
 """Captions from text files, and from the rows of a metadata.csv or metadata.jsonl."""
 
 import csv
+import functools
 import io
 import json
 import re
 import unicodedata
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from lightning_cosmos.errors import InputError, printable
+from lightning_cosmos.errors import InputError, printable, require
 from lightning_cosmos.storage import Location
-from lightning_cosmos.storage.reading import UnreadableFile, read_whole
-from lightning_cosmos.storage.text import decode_text
+from lightning_cosmos.storage.reading import UnreadableFile, decode_text, read_whole
 
 MAX_CAPTION_CHARACTERS = 20_000  # text encoders read 512 tokens, about 2,500 characters
 MAX_METADATA_BYTES = 1 << 30
@@ -36,11 +36,7 @@ def check_length(caption: str) -> str:
 
 
 def read_caption(location: Location) -> str:
-    data = read_whole(location, 4 * MAX_CAPTION_CHARACTERS + 1024)
-    try:
-        text = decode_text(data)
-    except InputError as error:
-        raise UnreadableFile(str(error)) from None
+    text = decode_text(read_whole(location, 4 * MAX_CAPTION_CHARACTERS + 1024))
     if text.startswith("{\\rtf"):
         raise UnreadableFile("rich text, not plain text; save it as plain text")
     return check_length(_tidy(text))
@@ -50,7 +46,8 @@ def read_metadata(location: Location) -> list[MetadataRow]:
     """A mistake here could miscaption many files, so it is an error that names the line, not a skipped file."""
     try:
         text = decode_text(read_whole(location, MAX_METADATA_BYTES))
-        return list(_csv_rows(text) if str(location).lower().endswith(".csv") else _jsonl_rows(text))
+        rows = _csv_rows if str(location).lower().endswith(".csv") else _jsonl_rows
+        return list(rows(text)) if text.strip() else []
     except InputError as error:
         raise InputError(f"{printable(str(location))}: {error}") from None
 
@@ -63,47 +60,44 @@ def _tidy(caption: str) -> str:
     return caption.strip()
 
 
+@functools.lru_cache
 def _column_name(heading: str) -> str:
     return re.sub(r"[\s-]+", "_", heading.strip().lower())
 
 
-def _row(line: int, file_name: str, captions: list[str]) -> MetadataRow:
-    if not file_name.strip():
-        raise InputError(f"line {line} has no file_name; fill it in or delete the line")
-    return MetadataRow(line, file_name.strip(), next(filter(None, map(_tidy, captions)), ""))
+def _row(line: int, record: dict[str, Any]) -> MetadataRow:
+    file_name = next(filter(None, map(record.get, _NAME_COLUMNS)), "")
+    captions = [record[name] for name in _CAPTION_COLUMNS if record.get(name) is not None]
+    if not all(isinstance(value, str) for value in (file_name, *captions)):
+        raise InputError(f"line {line} has a file name or caption that is not a string; write each as one string")
+    require(file_name.strip(), f"line {line} has no file_name; fill it in or delete the line")
+    # Half of an escaped emoji would crash whatever encodes the caption later.
+    caption = next(filter(None, map(_tidy, captions)), "").encode(errors="replace").decode()
+    return MetadataRow(line, file_name.strip(), caption)
 
 
-def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
-    for index, line in enumerate(lines[:_HEADER_SEARCH_LINES]):
+def _table(lines: list[str]) -> tuple[int, list[str], Any]:
+    """The number of lines above the header, its names, and a reader of the rest."""
+    for above, header in enumerate(lines[:_HEADER_SEARCH_LINES]):
         for delimiter in ",;\t|":
-            columns = [_column_name(cell.strip().strip('"')) for cell in line[:10_000].split(delimiter)]
-            if set(columns) & set(_NAME_COLUMNS) and set(columns) & set(_CAPTION_COLUMNS):
-                cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
-                return index, delimiter, [_column_name(cell) for cell in cells]
+            dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": True}
+            names = list(map(_column_name, next(csv.reader([header[:10_000].rstrip(f"\r\n {delimiter}")], **dialect))))
+            if set(names) & set(_NAME_COLUMNS) and set(names) & set(_CAPTION_COLUMNS):
+                return above, names, csv.reader(lines[above + 1 :], strict=True, **dialect)
     raise InputError(f"no header row with {_EXPECTED_COLUMNS}; add one (the file starts with {lines[0][:60]!r})")
 
 
 def _csv_rows(text: str) -> Iterator[MetadataRow]:
-    if not text.strip():
-        return
-    lines = io.StringIO(text, newline="").readlines()
-    header, delimiter, columns = _find_header(lines)
-    name_at = next((columns.index(name) for name in _NAME_COLUMNS if name in columns), None)
-    captions_at = [columns.index(name) for name in _CAPTION_COLUMNS if name in columns]
-    if name_at is None or not captions_at:
-        raise InputError(f"line {header + 1} is quoted as one cell; give {_EXPECTED_COLUMNS} a column each")
-    width = max(index for index, name in enumerate(columns) if name) + 1
-    reader = csv.reader(lines[header + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = header + 2
+    above, names, table = _table(io.StringIO(text, newline="").readlines())
+    line = above + 2
     try:
-        for cells in reader:
-            if len(cells) > width and "".join(cells[width:]).strip():
-                raise InputError(f"line {line} has more cells than the header; quote captions that hold {delimiter!r}")
-            cells += [""] * (width - len(cells))
-            captions = [cells[index] for index in captions_at]
-            if (cells[name_at] + "".join(captions)).strip():
-                yield _row(line, cells[name_at], captions)
-            line = header + 2 + reader.line_num
+        for cells in table:
+            surplus = "".join(cells[len(names) :]).strip()
+            record = dict(reversed(list(zip(names, cells, strict=False))))  # of two columns with one name, the first
+            require(not surplus, f"line {line} has more cells than the header; quote captions that hold its separator")
+            if "".join(record.get(name, "") for name in _NAME_COLUMNS + _CAPTION_COLUMNS).strip():
+                yield _row(line, record)
+            line = above + 2 + table.line_num
     except csv.Error as error:
         raise InputError(
             f"line {line} is not valid CSV ({error}); close each quoted caption, and double the quotes inside it"
@@ -111,25 +105,15 @@ def _csv_rows(text: str) -> Iterator[MetadataRow]:
 
 
 def _jsonl_rows(text: str) -> Iterator[MetadataRow]:
-    has_rows = has_captions = False
+    columns: set[str] = set()
     for line, content in enumerate(io.StringIO(text, newline=None), 1):
-        content = content.strip().lstrip("\ufeff")  # files joined end to end keep their byte order marks
-        if not content:
-            continue
-        try:
-            record = json.loads(content, strict=False)
-        except (ValueError, RecursionError):
-            record = None
-        if not isinstance(record, dict):
-            raise InputError(f"line {line} is not a JSON object; write one a line, with {_EXPECTED_COLUMNS}")
-        if "file_name" not in record or record.keys().isdisjoint(_CAPTION_COLUMNS):
-            record = {_column_name(key): value for key, value in record.items()}
-        file_name = record.get("file_name") or record.get("filename") or ""
-        captions = [record[name] for name in _CAPTION_COLUMNS if record.get(name) is not None]
-        if not all(isinstance(value, str) for value in (file_name, *captions)):
-            raise InputError(f"line {line} has a file name or caption that is not a string; write each as one string")
-        has_rows, has_captions = True, has_captions or not record.keys().isdisjoint(_CAPTION_COLUMNS)
-        # Half of an escaped emoji would crash whatever encodes the caption later.
-        yield _row(line, file_name, [caption.encode(errors="replace").decode() for caption in captions])
-    if has_rows and not has_captions:
-        raise InputError(f"no line has a caption; give each {_EXPECTED_COLUMNS}")
+        if content := content.strip().lstrip("\ufeff"):  # files joined end to end keep their byte order marks
+            try:
+                record = {_column_name(key): value for key, value in json.loads(content, strict=False).items()}
+            except (ValueError, RecursionError, AttributeError):
+                raise InputError(
+                    f"line {line} is not a JSON object; write one a line, with {_EXPECTED_COLUMNS}"
+                ) from None
+            columns.update(record)
+            yield _row(line, record)
+    require(columns & set(_CAPTION_COLUMNS), f"no line has a caption; give each {_EXPECTED_COLUMNS}")

@@ -1,25 +1,17 @@
-import hashlib
 import os
 from fractions import Fraction
 from typing import Any
 
-import torch
-from lightning.pytorch import LightningDataModule
-from torch.utils.data import DataLoader, DistributedSampler
-
-from lightning_cosmos import contracts, internals, storage
-from lightning_cosmos.contracts import derive_seed
-from lightning_cosmos.data.batches import BatchLoader, FixedBatches, TrainingBatches
-from lightning_cosmos.data.cache import LatentCache
+from lightning_cosmos import storage
+from lightning_cosmos.data.folders.cache import LatentCache
 from lightning_cosmos.data.folders.index import Entry, scan
-from lightning_cosmos.data.folders.samples import ClipSettings, FileSamples, SampleSource
+from lightning_cosmos.data.folders.samples import ClipSettings, FileSamples, FolderSamples
 from lightning_cosmos.data.folders.shapes import write_world
-from lightning_cosmos.data.stream import KINDS, Cursor, Draw, Request, Stream
-from lightning_cosmos.data.workers import shield_worker
-from lightning_cosmos.errors import InputError, RunError, log, printable, require
+from lightning_cosmos.data.stream_module import StreamDataModule
+from lightning_cosmos.errors import InputError, printable, require
 
 
-class FolderDataModule(LightningDataModule):
+class FolderDataModule(StreamDataModule):
     """A folder of clips, images and captions, as an endless stream that resumes exactly on any number of ranks.
 
     Args:
@@ -63,36 +55,27 @@ class FolderDataModule(LightningDataModule):
         seed: int | None = None,
         demo_files: int = 0,
     ) -> None:
-        super().__init__()
+        split: dict[str, Any] = {"val_fraction": val_fraction, "max_val_files": max_val_files, "seed": seed}
+        super().__init__(
+            batch_size=batch_size, num_workers=num_workers, max_failed_fraction=max_failed_fraction, **split
+        )
         stride = (num_frames if cache else 1) if clip_stride is None else clip_stride
-        sizes = {"num_frames": num_frames, "height": height, "width": width, "batch_size": batch_size}
-        for name, value in {**sizes, "clip_stride": stride, "text_length": text_length}.items():
+        sizes = {"num_frames": num_frames, "height": height, "width": width, "clip_stride": stride}
+        for name, value in {**sizes, "text_length": text_length}.items():
             require(value >= 1, f"data.{name} is {value}; use 1 or more.")
         require(0 <= (image_fraction or 0) <= 1, f"data.image_fraction is {image_fraction}; use a share from 0 to 1.")
-        require(0 <= val_fraction < 1, f"data.val_fraction is {val_fraction}; use a share of at least 0, below 1.")
-        require(min(num_workers, max_val_files) >= 0, "data.num_workers and data.max_val_files cannot be negative.")
         self.root = None if root is None else os.fspath(root)
         self.settings = ClipSettings(num_frames, height, width, fps, stride)
-        self.batch_size = batch_size
         self.image_fraction = image_fraction
-        self.val_fraction = val_fraction
-        self.max_val_files = max_val_files
         self.cache = cache
         self.text_length = text_length
-        self.num_workers = num_workers
         self.frame_cache_mb = frame_cache_mb
-        self.max_failed_fraction = max_failed_fraction
-        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         self.demo_files = demo_files
-        self._stream: Stream | None = None
-        self._loaded: dict[str, Any] | None = None
-        self._failed: set[str] = set()
-        self._source: SampleSource | None = None
 
     @property
     def clip_size(self) -> tuple[int, int, int]:
         """Frames, height and width of the largest samples."""
-        has_clips = self._source is None or self.train_entries["video"]
+        has_clips = not self._train or "video" in self._train
         return self.settings.num_frames if has_clips else 1, self.settings.height, self.settings.width
 
     def folder(self, run_folder: str | None = None) -> str | None:
@@ -106,10 +89,6 @@ class FolderDataModule(LightningDataModule):
     def footage(self) -> str | None:
         """The folder that training reads. With a cache and no root there is none: the cache lists its own files."""
         return None if self.cache and self.root is None else self.folder()
-
-    def _say(self, message: str, warn: bool = False) -> None:
-        if self.trainer is None or self.trainer.is_global_zero:
-            (log.warning if warn else log.info)(message)
 
     def prepare_data(self) -> None:
         folder = self.footage()
@@ -137,16 +116,17 @@ class FolderDataModule(LightningDataModule):
         text = module.text_encoder and module.text_encoder.fingerprint()
         return LatentCache(str(self.cache), self.settings, module.tokenizer.fingerprint(), text)
 
-    def setup(self, stage: str | None = None) -> None:
+    def open_source(self) -> FolderSamples:
         module, folder = self.trainer.lightning_module if self.trainer else None, self.footage()
         require(folder is not None or self.cache, "There is no data. Give a folder of clips or images: --data.root DIR")
         if self.root is None and self.demo_files and self.trainer is None:
             self.prepare_data()
         encoder = getattr(module, "text_encoder", None)
+        files: LatentCache | FileSamples
         if self.cache:
-            cache = self._source = self.latent_cache(module)
-            listed = cache.read_manifest()
-            entries = cache.usable(listed if folder is None else self.index(folder))
+            files = self.latent_cache(module)
+            listed = files.read_manifest()
+            entries = files.usable(listed if folder is None else self.index(folder))
             require(entries, f"The cache {self.cache} holds no clip of this length. Run `cosmos prepare` again.")
         else:
             entries = self.index(str(folder))
@@ -155,126 +135,32 @@ class FolderDataModule(LightningDataModule):
                 problem = f"{len(bare)} files, such as {printable(bare[0])}, have no precomputed text embedding"
                 require(encoder, f"{problem}. Add theirs, or set a text encoder.")
                 self._say(f"{problem}, so all captions go through the text encoder.", warn=True)
-            self._source = FileSamples(
-                storage.normalize(str(folder)), self.settings, self.frame_cache_mb << 20, not bare
-            )
+            files = FileSamples(storage.normalize(str(folder)), self.settings, self.frame_cache_mb << 20, not bare)
         encoded = encoder is not None and not all(entry.embedding for entry in entries)
-        self._text_length = encoder.max_length if encoder is not None and encoded else self.text_length
-        self._split(entries)
+        self._samples = FolderSamples(files, entries, encoder.max_length if encoder and encoded else self.text_length)
+        if untitled := sum(not entry.caption and not entry.embedding for entry in entries):
+            self._say(f"No caption for {untitled} of {len(entries)}; those train with empty text")
+        return self._samples
 
-    def _split(self, entries: list[Entry]) -> None:
-        self.train_entries: dict[str, list[Entry]] = {}
-        self.val_entries: dict[str, list[Entry]] = {}
-        for kind in KINDS:  # by a hash of the name, so that neither the seed nor a few new files reshuffle the split
-            ranked = sorted((entry for entry in entries if entry.kind == kind), key=lambda e: derive_seed(e.path))
-            held = min(int(len(ranked) * self.val_fraction), self.max_val_files)
-            self.val_entries[kind], self.train_entries[kind] = ranked[:held], ranked[held:]
-        counts = [len(self.train_entries[kind]) for kind in KINDS]
-        held = sum(map(len, self.val_entries.values()))
-        validation = f"{held} held out for validation" if held else "none held out, so validation uses training files"
-        images, clips = (f"{n} {noun}{'s' * (n != 1)}" for n, noun in zip(counts, ("image", "clip"), strict=True))
-        self._say(f"Data: {clips} and {images} to train on; {validation}")
-        if bare := sum(not entry.caption and not entry.embedding for entry in entries):
-            self._say(f"No caption for {bare} of {len(entries)}; those train with empty text")
-        if not held:
-            self.val_entries = {kind: self.train_entries[kind][: self.max_val_files] for kind in KINDS}
-        content = "\n".join(
-            f"{entry.path}\0{entry.digest}\0{entry.caption}" for kind in KINDS for entry in self.train_entries[kind]
-        )
-        self._contents = {"files": sum(counts), "digest": hashlib.sha256(content.encode(errors="replace")).hexdigest()}
-
-    def _batches(self, entries: dict[str, list[Entry]]) -> BatchLoader:
-        assert self._source is not None
-        return BatchLoader(self._source, entries, self.settings, self._text_length)
-
-    def _loader(self, dataset: Any, workers: int, **options: Any) -> DataLoader:
-        pin = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
-        return DataLoader(
-            dataset,
-            batch_size=None,
-            num_workers=workers,
-            pin_memory=pin,
-            worker_init_fn=shield_worker,
-            generator=torch.Generator(),  # so that starting a loader does not move the global generator
-            **options,
+    def setup(self, stage: str | None = None) -> None:
+        super().setup(stage)
+        self.train_entries, self.val_entries = (
+            {kind: [self._samples.entries[index] for index in split.get(kind, ())] for kind in ("image", "video")}
+            for split in (self._train, self._val)
         )
 
-    def train_dataloader(self) -> DataLoader:
-        require(self._source, "Call setup() first; a Trainer does it for you.")
-        trainer, sizes = self.trainer, {kind: len(self.train_entries[kind]) for kind in KINDS}
-        fraction = Fraction(sizes["image"], sum(sizes.values()))
-        if self.image_fraction is not None and all(sizes.values()):
-            fraction = Fraction(self.image_fraction).limit_denominator(1_000_000)
-        layout = (trainer.accumulate_grad_batches, trainer.world_size) if trainer else (1, 1)
-        step = trainer.global_step if trainer else 0
-        if self._loaded is not None:
-            start = Cursor(*self._loaded["cursor"])
-            if self._loaded["contents"] != self._contents:
-                change = f"{self._loaded['contents']['files']} training files then, {self._contents['files']} now"
-                self._say(f"the data set has changed since the checkpoint ({change}); its order may differ.", warn=True)
-        else:  # a new run, or a second `fit` of the same trainer
-            earlier = self._stream if step else None
-            start = (earlier or Stream(self.seed, sizes, fraction, self.batch_size, *layout)).cursor(step)
-        self._loaded, self._failed = None, set()
-        self._stream = Stream(self.seed, sizes, fraction, self.batch_size, *layout, start)
-        if trainer:
-            unlimited = trainer.limit_train_batches == 1.0 and isinstance(trainer.limit_train_batches, float)
-            require(
-                unlimited or trainer.fast_dev_run,  # type: ignore[attr-defined]
-                "limit_train_batches and overfit_batches cannot end an endless stream. Use max_steps or max_epochs.",
-            )
-            internals.continue_endless_epoch(trainer)
-            if trainer.max_epochs is not None and trainer.max_epochs >= 0:
-                internals.stop_at_step(trainer, self._stream.steps_for(trainer.max_epochs))
-        batches = TrainingBatches(
-            self._batches(self.train_entries), self._stream, trainer.global_rank if trainer else 0
-        )
-        return self._loader(batches, self.num_workers)
+    def _summary(self) -> str:
+        counts = {"clip": len(self._train.get("video", ())), "image": len(self._train.get("image", ()))}
+        return " and ".join(f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
 
-    def _val_requests(self, kind: str, batch_size: int) -> list[Request]:
-        draws = [Draw(n, derive_seed(self.seed, "val", entry.path)) for n, entry in enumerate(self.val_entries[kind])]
-        return [Request(kind, draws[start : start + batch_size]) for start in range(0, len(draws), batch_size)]
-
-    def val_dataloader(self) -> DataLoader:
-        ranks, rank = (self.trainer.world_size, self.trainer.global_rank) if self.trainer else (1, 0)
-        requests = [request for kind in reversed(KINDS) for request in self._val_requests(kind, self.batch_size)]
-        if requests:  # a sharded model needs every rank in every forward pass
-            requests += [requests[-1]._replace(is_filler=True)] * (-len(requests) % ranks)
-        batches = FixedBatches(self._batches(self.val_entries), requests)
-        sampler: Any = DistributedSampler(batches, ranks, rank, shuffle=False)
-        return self._loader(batches, min(self.num_workers, len(sampler)), sampler=sampler)
-
-    def preview_batch(self, count: int) -> dict[str, Any]:
-        """The same few samples every time, clips if there are any."""
-        kind = "video" if self.train_entries["video"] else "image"
-        entries = [*self.val_entries[kind], *self.train_entries[kind][:count]][:count]
-        return self._batches({kind: entries}).load(Request(kind, [Draw(n, n) for n in range(len(entries))]))
-
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        if self._stream and self.trainer and self.trainer.training:
-            internals.set_epoch(self.trainer, self._stream.epoch(self.trainer.global_step + 1))
-        for path, reason in batch.get(contracts.REPLACED, ()):
-            if path not in self._failed:
-                self._failed.add(path)
-                log.warning(f"{printable(path)} failed, and another file takes its place: {reason}")
-        if len(self._failed) > max(1, self.max_failed_fraction * self._contents["files"]):  # type: ignore[operator]
-            raise RunError(
-                f"{len(self._failed)} of {self._contents['files']} files have failed, more than "
-                f"data.max_failed_fraction ({self.max_failed_fraction}) allows. Check the disk or store, and the files."
-            )
-        return batch
+    def bucket_shares(self, sizes: dict[str, int]) -> dict[str, Fraction]:
+        images = Fraction(sizes.get("image", 0), sum(sizes.values()))
+        if self.image_fraction is not None and len(sizes) == 2:
+            images = Fraction(self.image_fraction).limit_denominator(1_000_000)
+        return {"image": images, "video": 1 - images}
 
     def state_dict(self) -> dict[str, Any]:
-        if self._stream is None or self.trainer is None:
-            return {}
-        return {
-            "cursor": list(self._stream.cursor(self.trainer.global_step)),
-            "contents": self._contents,
-            "clip_size": list(self.clip_size),
-            "text_length": self._text_length,
-            "fps": self.settings.fps or next((entry.fps for entry in self.train_entries["video"]), None),
-        }
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.trainer is None or self.trainer.state.fn == "fit":
-            self._loaded = state_dict
+        if not (state := super().state_dict()):
+            return state
+        fps = self.settings.fps or next((entry.fps for entry in self.train_entries["video"]), None)
+        return {**state, "text_length": self._samples.text_length, "fps": fps}

@@ -1,32 +1,34 @@
 """What a data folder holds. Each file is read once, and the findings are kept in the user's cache."""
 
+import gc
 import hashlib
 import json
 import math
 import os
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lightning_cosmos import storage
-from lightning_cosmos.collector import collector_paused
 from lightning_cosmos.data.folders.captions import read_caption
-from lightning_cosmos.data.folders.early_listing import listing
+from lightning_cosmos.data.folders.embeddings import read_embedding
 from lightning_cosmos.data.folders.layout import Layout
+from lightning_cosmos.data.folders.listing import Skipped, list_files
 from lightning_cosmos.errors import InputError, log, printable, require
 from lightning_cosmos.media.frames import Kind, probe_source, resampled_length
 from lightning_cosmos.storage import Location
-from lightning_cosmos.storage.reading import Skipped, Source, UnavailableFile, UnreadableFile
+from lightning_cosmos.storage.reading import Source, UnavailableFile, UnreadableFile
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _REMOTE_THREADS = 16
 _REMOTE_PAUSES = (0.5, 2.0)  # seconds before each further try
 _FILES_PER_ROUND = 512
 _PROGRESS_SECONDS = 10
+_CHECKED_EMBEDDINGS = 8
 
 # A file's stamp, why it cannot be used ("" if it can), and then what was read from it.
 Record = list[Any]
@@ -58,7 +60,7 @@ def scan(root: Location, *, num_frames: int = 1, fps: float | None = None) -> Fo
     require(num_frames >= 1, f"the number of frames must be at least 1, not {num_frames}")
     require(fps is None or 0 < fps < math.inf, f"fps must be a positive number, not {fps}")
     root = storage.normalize(root)
-    stamps, unlisted = listing(root)
+    stamps, unlisted = list_files(root)
     entries, skipped = _saved_or_fresh_entries(root, stamps)
     skipped += unlisted
     require(entries or skipped, f"no clips or images in {root}; put mp4, mov, mkv, webm, avi, png or jpg files there")
@@ -72,10 +74,21 @@ def scan(root: Location, *, num_frames: int = 1, fps: float | None = None) -> Fo
     return FolderIndex(root, usable, sorted(skipped))
 
 
+def bad_embeddings(index: FolderIndex) -> list[Skipped]:
+    """Only the first few are read: each can take 200 MB, and a folder's embeddings come from one script."""
+    problems = []
+    for path in [entry.embedding for entry in index.usable if entry.embedding][:_CHECKED_EMBEDDINGS]:
+        try:
+            read_embedding(storage.join(index.root, path))
+        except UnreadableFile as error:
+            problems.append(Skipped(path, str(error)))
+    return problems
+
+
 def _saved_or_fresh_entries(root: str, stamps: dict[str, str]) -> tuple[list[Entry], list[Skipped]]:
     """An unchanged listing reuses the whole result. Otherwise each unchanged file reuses its record."""
     digest_of_all = hashlib.sha256(os.fsencode("\0".join([*stamps, *stamps.values()]))).hexdigest()
-    with collector_paused():
+    with _collector_paused():
         if saved := _load_cache(root, "entries", digest_of_all):
             return list(map(Entry._make, saved["entries"])), list(map(Skipped._make, saved["skipped"]))
 
@@ -86,7 +99,7 @@ def _saved_or_fresh_entries(root: str, stamps: dict[str, str]) -> tuple[list[Ent
     records = _current_records(root, readers, stamps)
 
     entries, skipped = [], layout.skipped
-    with collector_paused():
+    with _collector_paused():
         for path, caption_file in zip(layout.media, caption_files, strict=True):
             try:
                 kind, frames, width, height, fps, digest = _findings(records[path])
@@ -101,6 +114,18 @@ def _saved_or_fresh_entries(root: str, stamps: dict[str, str]) -> tuple[list[Ent
     if entries and all(record[0] for record in records.values()):
         _save_cache(root, "entries", {"entries": entries, "skipped": skipped}, digest_of_all)
     return entries, skipped
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """For making many lasting objects. They would set off full collections, each of which walks all of torch's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _findings(record: Record, context: str = "") -> list[Any]:
@@ -168,7 +193,7 @@ def _cache_header(body: bytes, key: str) -> bytes:
 
 
 def _load_cache(root: str, name: str, key: str = "") -> dict[str, Any]:
-    with suppress(OSError), collector_paused():
+    with suppress(OSError), _collector_paused():
         header, _, body = (storage.cache_dir("index", root) / f"{name}.jsonl").read_bytes().partition(b"\n")
         if header == _cache_header(body, key):
             return json.loads(body)

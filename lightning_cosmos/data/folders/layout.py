@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from lightning_cosmos import storage
 from lightning_cosmos.data.folders.captions import METADATA_NAMES, check_length, read_metadata
-from lightning_cosmos.storage.reading import Skipped, UnreadableFile
+from lightning_cosmos.data.folders.listing import Skipped
+from lightning_cosmos.storage.reading import UnreadableFile
 
 VIDEO_EXTENSIONS = frozenset(
     {"mp4", "m4v", "mov", "mkv", "webm", "avi", "gif", "mpg", "mpeg", "ts", "mts", "m2ts", "flv", "wmv", "ogv"}

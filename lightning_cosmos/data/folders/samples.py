@@ -1,15 +1,17 @@
-"""Loading one sample from the files themselves."""
+"""A folder's clips and images as samples."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_cosmos import contracts
 from lightning_cosmos.data.folders.embeddings import read_embedding
 from lightning_cosmos.data.folders.index import Entry
+from lightning_cosmos.data.source import SampleSource
 from lightning_cosmos.media.frames import read_frames, resampled_length, source_indices
 
 
@@ -28,14 +30,41 @@ class ClipSettings:
         return range(0, resampled_length(entry, self.fps) - self.num_frames + 1, self.stride)
 
 
-class Sample(NamedTuple):
-    clip_CTHW: Tensor  # uint8 pixels, or latents
-    text: Tensor | None
+class ClipFiles(Protocol):
+    """The files themselves, or their cache."""
+
+    settings: ClipSettings
+
+    def load(self, entry: Entry, start: int) -> tuple[Tensor, Tensor | None]:
+        """uint8 pixels or latents (C, T, H, W), and the text's embedding if it is stored."""
 
 
-class SampleSource(Protocol):
-    def load(self, entry: Entry, start: int) -> Sample:
-        """Raises InputError if the file has gone bad."""
+class FolderSamples(SampleSource):
+    def __init__(self, files: ClipFiles, entries: list[Entry], text_length: int) -> None:
+        self.files, self.entries, self.text_length = files, entries, text_length
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def bucket(self, index: int) -> str:
+        return self.entries[index].kind
+
+    def name(self, index: int) -> str:
+        return self.entries[index].path
+
+    def version(self, index: int) -> str:
+        return f"{self.entries[index].digest}\0{self.entries[index].caption}"
+
+    def load(self, index: int, seed: int) -> dict[str, Any]:
+        entry, settings = self.entries[index], self.files.settings
+        starts = settings.starts(entry)
+        clip, text = self.files.load(entry, starts[contracts.derive_seed(seed, "start") % len(starts)])
+        return {
+            **({contracts.IMAGES: clip.squeeze(1)} if entry.kind == "image" else {contracts.VIDEO: clip}),
+            **({} if text is None else {contracts.TEXT_EMBEDDINGS: contracts.pad_text(text, self.text_length)}),
+            contracts.CAPTION: entry.caption,
+            contracts.FPS: torch.tensor(settings.fps or entry.fps),
+        }
 
 
 class FileSamples:
@@ -65,5 +94,5 @@ class FileSamples:
             return None
         return torch.from_numpy(np.array(read_embedding(f"{self.root}/{entry.embedding}")))
 
-    def load(self, entry: Entry, start: int) -> Sample:
-        return Sample(self.pixels(entry, start), self.text(entry))
+    def load(self, entry: Entry, start: int) -> tuple[Tensor, Tensor | None]:
+        return self.pixels(entry, start), self.text(entry)

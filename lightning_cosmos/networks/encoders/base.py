@@ -1,25 +1,32 @@
+import copy
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError
 
 from lightning_cosmos.errors import InputError, brief, require
 from lightning_cosmos.networks import sources
+from lightning_cosmos.storage.recipes import Recorded
 from lightning_cosmos.storage.redaction import redact
 
 
-class Encoder:
+class Encoder(Recorded):
     """A frozen part. It is no `nn.Module`, which keeps it out of checkpoints, the optimizer, the EMA and DDP.
 
-    Subclasses are dataclasses: their fields are what configs, checkpoints and caches record.
+    Subclasses are dataclasses: their fields are what configs, checkpoints and caches record. A field added later with
+    `field(default=..., metadata={"added": True})` leaves existing caches valid while it has that default.
     """
 
     def fingerprint(self) -> str:
         """Differs whenever the outputs would. Caches are keyed by it."""
-        return json.dumps([type(self).__name__, redact(dataclasses.asdict(self))], sort_keys=True)  # type: ignore[call-overload]
+        settings = dataclasses.asdict(self)  # type: ignore[call-overload]
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            if field.metadata.get("added") and settings[field.name] == field.default:
+                del settings[field.name]
+        return json.dumps([type(self).__name__, redact(settings)], sort_keys=True)
 
     def unload(self) -> None:
         """Free the weights until they are next needed."""
@@ -39,8 +46,14 @@ class PretrainedEncoder(Encoder):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_model": None}
 
+    def portable(self) -> Self:
+        """A copy whose source means the same from any directory."""
+        other = copy.copy(self)
+        other.source = sources.portable(self.source)
+        return other
+
     def fingerprint(self) -> str:
-        return Encoder.fingerprint(dataclasses.replace(self, source=sources.portable(self.source)))
+        return Encoder.fingerprint(self.portable())
 
     def unload(self) -> None:
         self._model = None

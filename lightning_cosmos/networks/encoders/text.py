@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_cosmos.contracts import derive_seed
+from lightning_cosmos.contracts import derive_seed, pad_text
 from lightning_cosmos.errors import require
 from lightning_cosmos.networks import sources
 from lightning_cosmos.networks.encoders.base import Encoder, PretrainedEncoder
@@ -19,6 +18,8 @@ from lightning_cosmos.networks.encoders.base import Encoder, PretrainedEncoder
 
 @dataclass(kw_only=True)
 class TextEncoder(Encoder):
+    """Base for text encoders: a dataclass that defines `encode_one`. Texts are padded to `max_length` tokens."""
+
     max_length: int = 512
 
     def encode_one(self, caption: str, device: torch.device) -> Tensor:
@@ -27,11 +28,14 @@ class TextEncoder(Encoder):
 
     def encode(self, captions: Sequence[str], device: torch.device) -> Tensor:
         """(B, max_length, width)."""
-        rows = [self.encode_one(caption, device) for caption in captions]
-        padded = torch.stack([F.pad(row, (0, 0, 0, self.max_length - len(row))) for row in rows])
+        padded = torch.stack([pad_text(self.encode_one(caption, device), self.max_length) for caption in captions])
         if padded.is_cpu and device.type == "cuda":
             padded = padded.pin_memory()
         return padded.to(device, non_blocking=device.type == "cuda")
+
+    def no_text(self, text_BLE: Tensor) -> Tensor:
+        """What stands for no text in dropout and guidance, in a shape that broadcasts to `text_BLE`: zeros."""
+        return text_BLE.new_zeros(())
 
 
 @dataclass(kw_only=True)

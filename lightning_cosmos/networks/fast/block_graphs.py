@@ -14,8 +14,8 @@ from torch import Tensor
 
 from lightning_cosmos import internals
 from lightning_cosmos.errors import require
+from lightning_cosmos.networks.fast.matrices import StackedBlock
 from lightning_cosmos.networks.fast.working_weights import WorkingWeights
-from lightning_cosmos.networks.predict.layers import Block
 
 
 class _Recording(NamedTuple):
@@ -45,7 +45,7 @@ class BlockGraphs:
         self._unrecorded.weights_changed()
 
     @torch.compiler.disable
-    def run(self, blocks: Sequence[Block], *inputs: Tensor) -> Tensor:
+    def run(self, blocks: Sequence[StackedBlock], *inputs: Tensor) -> Tensor:
         if any(internals.has_hooks(block) for block in blocks):  # a replay would not call them
             return self._unrecorded.run(blocks, *inputs)
         if not self._stand_ins or any(_has_moved(*pair) for pair in self._stand_ins.items()):
@@ -63,7 +63,7 @@ class BlockGraphs:
         self.awaited = (ticket, len(blocks) - 1)
         return x
 
-    def _bind(self, blocks: Sequence[Block], dtype: torch.dtype) -> None:
+    def _bind(self, blocks: Sequence[StackedBlock], dtype: torch.dtype) -> None:
         """Gradients stay where they are, which under DDP is in its buckets."""
         self._recordings, self._stand_ins, self._rounded = {}, {}, False
         self.bindings += 1
@@ -83,7 +83,7 @@ class BlockGraphs:
         with torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"):
             yield graph
 
-    def _record(self, key: tuple, blocks: Sequence[Block], examples: Sequence[Tensor]) -> None:
+    def _record(self, key: tuple, blocks: Sequence[StackedBlock], examples: Sequence[Tensor]) -> None:
         # All shapes share one pool. The largest lays it out, or its pieces would be too small and it would grow.
         if all(examples[0].numel() > other.output.numel() for other in self._recordings.values()):
             self._recordings, self._pool = {}, torch.cuda.graph_pool_handle()
@@ -103,7 +103,7 @@ class BlockGraphs:
             d_output = x.grad  # type: ignore[assignment]
         self._recordings[key] = recording
 
-    def _warm_up(self, block: Block, inputs: list[Tensor]) -> None:
+    def _warm_up(self, block: StackedBlock, inputs: list[Tensor]) -> None:
         """Compiling and tuning cannot be captured. This has gradients of its own, as the inputs may hold a NaN."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):

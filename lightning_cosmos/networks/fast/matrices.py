@@ -31,6 +31,20 @@ class Matrix(NamedTuple):
         return F.linear(x, self.weight.to(x.dtype))
 
 
+class StackedBlock(nn.Module):
+    """A block that multiplies with its layers' weights itself, and so can take them rounded or in FP8.
+
+    It is called as `block(x, text, *conditions, matrices=None)`, with a `Matrix` for each of its `stacks`.
+    """
+
+    SMALL: tuple[str, ...] = ()  # stacks that are not multiplied with every token,
+    ON_TEXT: tuple[str, ...] = ()  # and those that are multiplied with the text's
+
+    def stacks(self) -> dict[str, list[Any]]:
+        """All layers but adapters, in the groups that are used as one larger matrix."""
+        raise NotImplementedError
+
+
 def stack(layers: Sequence[nn.Linear]) -> Tensor:
     return torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight
 

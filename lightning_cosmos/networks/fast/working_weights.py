@@ -14,8 +14,7 @@ from lightning_cosmos import internals
 from lightning_cosmos.kernels.dispatch import fuses
 from lightning_cosmos.kernels.float8 import Float8
 from lightning_cosmos.networks.fast.float8_layers import cast_weight
-from lightning_cosmos.networks.fast.matrices import Matrix, stack, wants_float8
-from lightning_cosmos.networks.predict.layers import Block
+from lightning_cosmos.networks.fast.matrices import Matrix, StackedBlock, stack, wants_float8
 
 
 class _Stack(NamedTuple):
@@ -35,29 +34,29 @@ class WorkingWeights:
 
     def __init__(self, stand_ins: Mapping[Tensor, Tensor] | None = None) -> None:
         self._stand_ins = stand_ins or {}
-        self._stacks: dict[Block, list[_Stack]] = {}
+        self._stacks: dict[StackedBlock, list[_Stack]] = {}
 
     def weights_changed(self) -> None:
         self._stacks = {}
 
     @torch.compiler.disable  # traced, it would add to the gradients that existed in the forward pass
-    def run(self, blocks: Sequence[Block], x: Tensor, text: Tensor, *rest: Tensor) -> Tensor:
+    def run(self, blocks: Sequence[StackedBlock], x: Tensor, text: Tensor, *rest: Tensor) -> Tensor:
         for block in blocks:  # one at a time, so that its gradients follow its backward pass, for DDP to overlap
             x = block(x, text, *rest, self._matrices(block, x, text))
         return x
 
-    def round(self, block: Block, dtype: torch.dtype) -> list[_Stack]:
+    def round(self, block: StackedBlock, dtype: torch.dtype) -> list[_Stack]:
         if block not in self._stacks:
-            self._stacks[block] = [
-                _round(name, layers, [self._stand_ins.get(layer.weight, layer.weight) for layer in layers], dtype)
-                for name, layers in block.stacks().items()
-            ]
+            stacks = block.stacks().items()
+            self._stacks[block] = [_round(*each, self._stand_ins, dtype, each[0] in block.SMALL) for each in stacks]
         return self._stacks[block]
 
-    def _matrices(self, block: Block, x_BTND: Tensor, text_BLE: Tensor) -> dict[str, Matrix]:
+    def _matrices(self, block: StackedBlock, x_BTND: Tensor, text_BLE: Tensor) -> dict[str, Matrix]:
         stacks = self.round(block, x_BTND.dtype)
         weights = [weight for each in stacks for weight in each.weights]
-        takers = iter(_Collect.apply(stacks, x_BTND.shape[:-1].numel(), text_BLE.shape[:-1].numel(), *weights))
+        tokens, text_tokens = x_BTND.shape[:-1].numel(), text_BLE.shape[:-1].numel()
+        rows = [text_tokens if each.name in block.ON_TEXT else tokens for each in stacks]
+        takers = iter(_Collect.apply(stacks, rows, *weights))
         return {
             each.name: Matrix(each.rounded, factors=(next(takers), next(takers)))
             if each.deferred
@@ -67,7 +66,8 @@ class WorkingWeights:
 
 
 @torch.no_grad()
-def _round(name: str, layers: list[nn.Linear], weights: list[Tensor], dtype: torch.dtype) -> _Stack:
+def _round(name: str, layers: list[nn.Linear], stand_ins: Mapping, dtype: torch.dtype, small: bool) -> _Stack:
+    weights = [stand_ins.get(layer.weight, layer.weight) for layer in layers]
     if weights[0].ndim == 1:  # autocast leaves these alone too
         return _Stack(name, weights, stack(layers), None, deferred=False)
     outputs, inputs = weights[0].shape
@@ -77,7 +77,7 @@ def _round(name: str, layers: list[nn.Linear], weights: list[Tensor], dtype: tor
     rounded = weights[0].new_empty((len(weights) * outputs, inputs), dtype=dtype)
     for part, weight in zip(rounded.split(outputs), weights, strict=True):
         part.copy_(weight)
-    return _Stack(name, weights, rounded, None, deferred=name not in Block.SMALL)
+    return _Stack(name, weights, rounded, None, deferred=not small)
 
 
 class _Collect(torch.autograd.Function):
@@ -88,13 +88,12 @@ class _Collect(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, stacks: list[_Stack], tokens: int, text_tokens: int, *weights: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, stacks: list[_Stack], rows: list[int], *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.targets = [(each.weights, each.deferred) for each in stacks]
         takers, blank = [], stacks[0].rounded.new_empty(())
-        for each in stacks:
+        for each, count in zip(stacks, rows, strict=True):
             if each.deferred:
-                rows = text_tokens if each.name in Block.ON_TEXT else tokens
-                takers += [blank.expand(rows, width) for width in each.rounded.shape]
+                takers += [blank.expand(count, width) for width in each.rounded.shape]
             else:
                 takers.append(each.rounded.detach())
         return tuple(takers)
@@ -108,7 +107,7 @@ class _Collect(torch.autograd.Function):
                 gradients += [_add_product(weight, part, x) for weight, part in zip(weights, parts, strict=True)]
             else:
                 gradients += map(_add, weights, next(arrivals).chunk(len(weights)))
-        return None, None, None, *gradients
+        return None, None, *gradients
 
 
 def _takes_addition(weight: Tensor) -> bool:

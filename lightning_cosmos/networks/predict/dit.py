@@ -1,5 +1,4 @@
 import math
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,13 +10,19 @@ from lightning_cosmos.errors import require
 from lightning_cosmos.kernels.cross_attention import text_lengths
 from lightning_cosmos.kernels.modulation import add_and_modulate
 from lightning_cosmos.networks.lora import is_adapter
+from lightning_cosmos.networks.network import Network, Pretrained, materialise
+from lightning_cosmos.networks.predict import export
 from lightning_cosmos.networks.predict.layers import AdaLN, Block, TimeEmbedding, rope_table
+from lightning_cosmos.networks.predict.new_parts import INPUT_WEIGHT, silence_new_parts, widen
 from lightning_cosmos.networks.predict.pretrained import open_pretrained
 from lightning_cosmos.parallel import sharding
+from lightning_cosmos.storage.recipes import class_path, describe
 
 
-class CosmosDiT(nn.Module):
+class CosmosDiT(Network):
     """The diffusion transformer of Cosmos Predict2 and Predict2.5. The defaults are Predict2-2B Video2World.
+
+    A subclass may add layers, or input channels right after the latents', and still start from released weights.
 
     Args:
         in_channels: Latent channels, plus one if the model takes a mask of given frames.
@@ -65,7 +70,6 @@ class CosmosDiT(nn.Module):
         width, patch = num_attention_heads * attention_head_dim, math.prod(patch_size)
         device = torch.empty(0).device
         self.init_seed = int(torch.randint(1 << 62, (), device="cpu"))
-        self.block_runner: Any = None  # `WorkingWeights` or `BlockGraphs`, lent by the module for a training step
         with torch.device("meta"):
             inputs = (in_channels + concat_padding_mask) * patch
             self.patch_embed = nn.ModuleDict({"proj": nn.Linear(inputs, width, bias=False)})
@@ -79,6 +83,7 @@ class CosmosDiT(nn.Module):
             self.crossattn_proj = None
             if crossattn_proj_in_channels:
                 self.crossattn_proj = nn.Sequential(nn.Linear(crossattn_proj_in_channels, text_embed_dim), nn.GELU())
+        self._own_weights = set(self.state_dict())
         if not meta_init and device.type != "meta":
             self.to_empty(device=device)
             self.reset_parameters()
@@ -90,12 +95,14 @@ class CosmosDiT(nn.Module):
         Args:
             source: A path, URL or hub id. Local paths touch no network.
             ema: In a `.pt`, take `net_ema.` (True) or `net.` (False). By default the average, if it is there.
-            architecture: Constructor arguments that a `.pt` does not record, such as `rope_scale`.
+            architecture: Constructor arguments that a `.pt` does not record, such as `rope_scale`. With `meta_init`
+                only the sizes are read.
         """
-        pretrained = open_pretrained(source, ema, given=architecture)
-        net = cls(**pretrained.architecture, meta_init=True)
-        net.check_weights(pretrained.weights, str(source), pretrained.name_in_file)
-        net.to_empty(device="cpu").load_weights(pretrained.weights)
+        sizes_only = architecture.pop("meta_init", False)
+        net = cls(**open_pretrained(source, ema, given=architecture).architecture, meta_init=True)
+        if not sizes_only:
+            materialise(net, torch.device("cpu"), reset=False)
+            net.load_released(str(source), ema)
         return net
 
     def reset_parameters(self) -> None:
@@ -111,25 +118,31 @@ class CosmosDiT(nn.Module):
                 whole = torch.randn(parameter.shape, generator=generator, device=part.device, dtype=torch.float32)
                 part.copy_(sharding.local_part(whole, parameter).clamp_(-3, 3).mul_(parameter.shape[1] ** -0.5))
 
-    def check_weights(self, weights: Mapping[str, Tensor], source: str, spell: Callable = str) -> None:
-        """Refuse weights that would load only in part."""
-        shapes = {name: parameter.shape for name, parameter in self.named_parameters() if not is_adapter(name)}
-        faults = [f"{spell(name)} is missing" for name in shapes if name not in weights]
-        faults += [f"{spell(name)} has no place in the network" for name in weights if name not in shapes]
-        faults += [
-            f"{spell(name)} is {tuple(weights[name].shape)} instead of {tuple(shape)}"
-            for name, shape in shapes.items()
-            if name in weights and weights[name].shape != shape
-        ]
-        more = f" and {len(faults) - 3} more" if len(faults) > 3 else ""
-        remedy = "Check that the files are complete, and those of a Predict2 or Predict2.5 model of this size."
-        require(not faults, f"The weights in {source} do not fit: {'; '.join(faults[:3])}{more}. {remedy}")
+    def open_weights(self, source: str, ema: bool | None) -> Pretrained:
+        base, patch = open_pretrained(source, ema, self.config), math.prod(self.config["patch_size"])
+        return widen(base, self.get_parameter(INPUT_WEIGHT).shape[1], after=self.config["out_channels"] * patch)
 
-    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """Copy this rank's part of each tensor."""
-        for name, parameter in self.named_parameters():
-            if name in weights:
-                sharding.local(parameter).copy_(sharding.local_part(weights[name], parameter))
+    def write_weights(self, weights: dict[str, Tensor], format: str, place: str) -> None:
+        (export.write_diffusers if format == "diffusers" else export.write_native)(weights, self.config, place)
+
+    def recipe(self) -> dict[str, Any]:
+        return self.export_recipe() if self._class_path == class_path(CosmosDiT) else super().recipe()
+
+    def export_recipe(self) -> dict[str, Any]:
+        return {"class_path": class_path(CosmosDiT), "init_args": describe(self.config)}
+
+    def added_weights(self) -> list[str]:
+        return [name for name in self.state_dict() if name not in self._own_weights and not is_adapter(name)]
+
+    def init_added_weights(self, names: list[str]) -> None:
+        """Zero the last layer of each new part, which suits a part whose output is added. Override it for others."""
+        silence_new_parts(self, names)
+
+    def stacked_blocks(self) -> nn.ModuleList:
+        return self.transformer_blocks
+
+    def size_limits(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return self.config["patch_size"], self.config["max_size"]
 
     def forward(
         self,

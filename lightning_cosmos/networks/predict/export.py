@@ -1,34 +1,19 @@
 """Writing weights in the layouts that diffusers and NVIDIA's code read."""
 
 import json
-import tempfile
 from collections import OrderedDict
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from lightning_cosmos import storage
-from lightning_cosmos.networks.lora import LoRA, is_adapter
 from lightning_cosmos.networks.predict import layouts
-from lightning_cosmos.networks.predict.pretrained import DIFFUSERS_WEIGHTS, EXPORT_VERSION, EXPORT_VERSION_KEY
+from lightning_cosmos.networks.predict.pretrained import DIFFUSERS_WEIGHTS
+from lightning_cosmos.networks.weight_files import EXPORT_VERSION, EXPORT_VERSION_KEY, write_safetensors
 
-LORA_FILE = "pytorch_lora_weights.safetensors"
 MAX_SHARD_BYTES = 10 * 10**9
-
-
-def _write_safetensors(weights: Mapping[str, Tensor], location: str, **metadata: str) -> None:
-    # Not in /tmp, which is often too small for a shard.
-    scratch = Path(storage.parent(location)) if storage.is_local(location) else storage.cache_dir("exports")
-    scratch.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        file = Path(folder, "weights")
-        notes = {"format": "pt", EXPORT_VERSION_KEY: str(EXPORT_VERSION), **metadata}
-        save_file({name: tensor.contiguous() for name, tensor in weights.items()}, file, notes)
-        storage.copy(file, location)
 
 
 def write_diffusers(weights: Mapping[str, Tensor], architecture: Mapping[str, Any], folder: str) -> None:
@@ -41,7 +26,7 @@ def write_diffusers(weights: Mapping[str, Tensor], architecture: Mapping[str, An
     numbered = [f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors" for number in range(1, len(shards) + 1)]
     files = dict(zip(numbered if len(shards) > 1 else [DIFFUSERS_WEIGHTS], shards, strict=True))
     for file, shard in files.items():
-        _write_safetensors(shard, storage.join(folder, file))
+        write_safetensors(shard, storage.join(folder, file))
     index = storage.join(folder, f"{DIFFUSERS_WEIGHTS}.index.json")
     for name in storage.list_names(folder):  # an earlier export's, whose index would take precedence
         if name.startswith(stem) and name not in files:
@@ -52,16 +37,6 @@ def write_diffusers(weights: Mapping[str, Tensor], architecture: Mapping[str, An
         storage.write_bytes(index, json.dumps({"metadata": {"total_size": size}, "weight_map": places}).encode())
     config = {**layouts.to_diffusers_config(architecture), EXPORT_VERSION_KEY: EXPORT_VERSION}
     storage.write_bytes(storage.join(folder, "config.json"), json.dumps(config, indent=2).encode())
-
-
-def write_lora(weights: Mapping[str, Tensor], lora: LoRA, file: str, base: str) -> None:
-    # The scale is folded into B, so that every reader gets it right whether or not it reads an alpha.
-    adapters = {
-        f"transformer.{name}": tensor * lora.scale if ".lora_B." in name else tensor
-        for name, tensor in weights.items()
-        if is_adapter(name)
-    }
-    _write_safetensors(adapters, file, base_model=base)
 
 
 def write_native(weights: Mapping[str, Tensor], architecture: Mapping[str, Any], file: str) -> None:

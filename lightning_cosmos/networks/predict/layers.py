@@ -16,7 +16,7 @@ from lightning_cosmos.kernels.dispatch import wide
 from lightning_cosmos.kernels.gelu import gelu
 from lightning_cosmos.kernels.head_norm import normalise_heads
 from lightning_cosmos.kernels.modulation import add_and_modulate, add_gated
-from lightning_cosmos.networks.fast.matrices import Matrix, in_float8, matrix_of
+from lightning_cosmos.networks.fast.matrices import Matrix, StackedBlock, in_float8, matrix_of
 from lightning_cosmos.networks.lora import Projection, project
 
 
@@ -107,8 +107,8 @@ def modulations(time_BTD: Tensor, shared_BTF: Tensor, down: Tensor, up: Tensor) 
     return total.unflatten(2, (-1, D)).transpose(1, 2).contiguous().view(-1, B, T, D).unbind()
 
 
-class Block(nn.Module):
-    SMALL, ON_TEXT = ("adaln_down", "adaln_up", "qk_norms"), ("text_kv",)  # the other stacks multiply every token
+class Block(StackedBlock):
+    SMALL, ON_TEXT = ("adaln_down", "adaln_up", "qk_norms"), ("text_kv",)
 
     def __init__(self, heads: int, head_dim: int, context_dim: int, mlp_ratio: float, adaln_rank: int) -> None:
         super().__init__()
@@ -121,7 +121,6 @@ class Block(nn.Module):
         self.ff = FeedForward(width, int(width * mlp_ratio))
 
     def stacks(self) -> dict[str, list[Any]]:
-        """All weights but adapters, in the groups that are used as one larger matrix."""
         norms, own, text, (up, down) = (self.norm1, self.norm2, self.norm3), self.attn1, self.attn2, self.ff.layers()
         return {
             "adaln_down": [norm.linear_1 for norm in norms],

@@ -1,14 +1,13 @@
 """Reading released weights. Tensors are mapped from disk, so the ranks of a machine share one copy."""
 
-import hashlib
 import io
 import json
 import math
 import pickle
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,27 +15,14 @@ from torch import Tensor
 
 from lightning_cosmos.errors import InputError, brief, log, require
 from lightning_cosmos.networks import sources
+from lightning_cosmos.networks.network import Pretrained
 from lightning_cosmos.networks.predict import layouts
+from lightning_cosmos.networks.weight_files import EXPORT_VERSION, EXPORT_VERSION_KEY
 
-EXPORT_VERSION = 1
-EXPORT_VERSION_KEY = "_cosmos_format_version"
 DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 # By width and input channels, the Video2World releases.
 _RELEASED_ROPE_SCALES = {(2048, 17): (1.0, 3.0, 3.0), (5120, 17): (20 / 24, 2.0, 2.0)}
-
-
-class Pretrained(NamedTuple):
-    architecture: dict[str, Any]
-    weights: dict[str, Tensor]
-    name_in_file: Callable[[str], str] = str
-
-    def fingerprint(self) -> str:
-        """Of a few values of every tensor, in any format or precision that holds them."""
-        digest = hashlib.sha256()
-        for name in sorted(self.weights):
-            digest.update(self.weights[name].flatten()[:64].bfloat16().float().numpy().tobytes())
-        return digest.hexdigest()[:16]
 
 
 def open_pretrained(source: str, ema: bool | None = None, given: Mapping[str, Any] | None = None) -> Pretrained:
@@ -52,7 +38,11 @@ def open_pretrained(source: str, ema: bool | None = None, given: Mapping[str, An
     for name, value in architecture.items():
         stated = tuple(value) if isinstance(value, list) else value
         chosen = given.get(name, stated)
-        same = chosen == stated or (name == "rope_scale" and all(map(math.isclose, chosen, stated)))
+        same = (
+            chosen == stated
+            or name == "in_channels"
+            or (name == "rope_scale" and all(map(math.isclose, chosen, stated)))
+        )
         require(same, f"{name} is {chosen} here and {stated} in {source}. Leave `net` out to use the source's.")
     return Pretrained({**architecture, **given}, weights)
 

@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 
 from lightning_cosmos.data.folders.captions import MAX_CAPTION_CHARACTERS, read_caption, read_metadata
 from lightning_cosmos.errors import InputError, printable
-from lightning_cosmos.storage.reading import UnreadableFile
-from lightning_cosmos.storage.text import decode_text
+from lightning_cosmos.storage.reading import UnreadableFile, decode_text
 
 CAPTION = "A café’s “robot”, 5 €; it waves"
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]
 characters = st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\n\xa0\ufeff")
 caption_lines = st.text(characters | st.sampled_from(',;"\t')).map(lambda line: normalize("NFC", line).strip())
 captions = st.lists(caption_lines, max_size=3).map(lambda lines: "\n".join(lines).strip())

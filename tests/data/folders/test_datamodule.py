@@ -1,14 +1,10 @@
 import itertools
 from collections import Counter
-from fractions import Fraction
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from lightning_cosmos.data import FolderDataModule
-from lightning_cosmos.data.stream import Stream
 from lightning_cosmos.errors import RunError
 from tests.commands import column, fit
 from tests.media.clips import numbered, numbers_of, write_clip, write_image
@@ -29,39 +25,6 @@ def ready(root, **options):
     data = FolderDataModule(root, **{"num_frames": 4, "height": 48, "width": 64, **options})
     data.setup()
     return data
-
-
-def global_batches(stream, steps):
-    ranks, micro = range(stream.world_size), range(stream.accumulation)
-    for step in range(steps):
-        requests = [stream.request(step * stream.accumulation + m, rank) for m in micro for rank in ranks]
-        yield [(request.kind, draw) for request in requests for draw in request.draws]
-
-
-LAYOUTS = st.sampled_from([(12, 1, 1), (3, 2, 2), (1, 3, 4), (2, 1, 6)])
-
-
-@given(
-    LAYOUTS, LAYOUTS, st.integers(1, 40), st.integers(1, 40), st.fractions(0, 1, max_denominator=9), st.integers(0, 9)
-)
-def test_no_layout_or_restart_changes_the_stream(first, second, images, videos, fraction, stop):
-    common = (3, {"image": images, "video": videos}, fraction)
-    expected = list(global_batches(Stream(*common, 12), 10))
-    before = Stream(*common, *first)
-    after = Stream(*common, *second, before.cursor(stop))
-    assert [*global_batches(before, stop), *global_batches(after, 10 - stop)] == expected
-    assert all(len({kind for kind, _ in batch}) == 1 for batch in expected)
-    assert sum(batch[0][0] == "image" for batch in expected) == int(10 * fraction)
-
-
-def test_each_epoch_is_a_new_order_even_when_the_batch_changes():
-    common = (0, {"image": 0, "video": 10}, Fraction(0))
-    before = Stream(*common, 3)
-    batches = [*global_batches(before, 2), *global_batches(Stream(*common, 4, 1, 2, before.cursor(2)), 3)]
-    draws = [draw for batch in batches for _, draw in batch]
-    epochs = [tuple(draw.number for draw in draws[start : start + 10]) for start in (0, 10, 20)]
-    assert all(sorted(epoch) == list(range(10)) for epoch in epochs) and len(set(epochs)) == 3
-    assert len({draw.seed for draw in draws}) == 30
 
 
 def test_batches_are_consecutive_frames_with_their_captions(tmp_path):
@@ -117,15 +80,15 @@ def test_a_file_that_fails_is_replaced_the_same_way_every_time(tmp_path):
 
 
 def test_failures_are_counted_and_too_many_stop_the_run(tmp_path, monkeypatch, capsys):
-    root, split = make_folder(tmp_path / "data", images=8), FolderDataModule._split
+    root, set_up = make_folder(tmp_path / "data", images=8), FolderDataModule.setup
 
     def fit_while_losing(name, *files):
-        def lose_after_the_scan(self, entries):
-            split(self, entries)
+        def lose_after_the_scan(self, stage):
+            set_up(self, stage)
             for file in files:
                 (root / file).unlink()
 
-        monkeypatch.setattr(FolderDataModule, "_split", lose_after_the_scan)
+        monkeypatch.setattr(FolderDataModule, "setup", lose_after_the_scan)
         fit(tmp_path / name, {"data.root": root})
 
     fit_while_losing("one", "image0.png")

@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader
 from lightning_cosmos import InputError, contracts
 from lightning_cosmos.modules import DiffusionModule
 from lightning_cosmos.networks import CosmosDiT, LoRA
-from lightning_cosmos.networks.fast import path as weight_lender
 from lightning_cosmos.networks.fast import working_weights
 from tests.networks.fast.tapes import Tape, use_tapes
 from tests.toy import make_trainer
@@ -220,8 +219,6 @@ def test_a_step_that_catches_a_failed_rounding_goes_on(gradients, path, monkeypa
 
 
 @pytest.mark.parametrize("path", ["cpu graphs"])
-def test_an_own_training_step_keeps_the_noise_and_hears_that_it_has_no_graphs(gradients, path, monkeypatch):
-    notices = []
-    monkeypatch.setattr(weight_lender.log, "info", notices.append)
+def test_an_own_training_step_keeps_the_noise_and_hears_that_it_has_no_graphs(gradients, path, capsys):
     assert_same(gradients(OwnStep(cuda_graphs=True)), gradients(Model()), path)
-    assert sum("cuda_graphs is not used" in notice for notice in notices) == 1 and not Tape.replays
+    assert capsys.readouterr().out.count("cuda_graphs is not used") == 1 and not Tape.replays

@@ -1,35 +1,48 @@
 """Rounding the weights once an update must change nothing but the time taken."""
 
+import gc
+
 import pytest
 import torch
 from lightning.pytorch import Callback
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from lightning_cosmos import build
-from lightning_cosmos.networks.fast import path as weight_lender
 from lightning_cosmos.networks.fast import working_weights
+from lightning_cosmos.networks.fast.float8_layers import cast_weight
+from lightning_cosmos.networks.fast.matrices import StackedBlock
 from tests.commands import assert_same_run, column, fit, on_ranks, options
 
 ACCUMULATING = {"trainer.precision": "bf16-mixed", "trainer.accumulate_grad_batches": 3, "data.batch_size": 2}
 ACCUMULATING |= {"model.net.attention_head_dim": 16, "preview": None}
 ACCUMULATING |= {"model.cuda_graphs": True}  # a CPU has none, and goes on with rounded weights
-STACKS = 2 * 10  # of both blocks
+BLOCKS = 2
 
 
 @pytest.fixture
-def roundings(monkeypatch):
-    calls, round_stack = [], working_weights._round
-    monkeypatch.setattr(working_weights, "_round", lambda *args: calls.append(args[0]) or round_stack(*args))
-    return calls
+def copies():
+    """The rounded copies of Q, K and V that blocks were handed, by address. Each must be of the present weights."""
+    seen = {}
+
+    def look(block, inputs):
+        if isinstance(block, StackedBlock) and isinstance(inputs[-1], dict):
+            matrix, present = inputs[-1]["qkv"], torch.cat([layer.weight for layer in block.stacks()["qkv"]])
+            copy = matrix.float8.by_rows if matrix.float8 else matrix.weight
+            expected = cast_weight(present).by_rows if matrix.float8 else present.bfloat16()
+            assert torch.equal(copy.float(), expected.float())
+            seen[copy.data_ptr()] = copy
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(look):
+        yield seen
 
 
 @pytest.mark.parametrize("fp8", [False, True])
-def test_the_run_is_that_of_autocast(tmp_path, monkeypatch, roundings, fp8):
+def test_the_run_is_that_of_autocast(tmp_path, copies, fp8):
     settings = ACCUMULATING | {"model.fp8": fp8, "model.optimizer.eps": 1e-3}
+    fit(tmp_path / "autocast", settings | {"model.cuda_graphs": False})
+    assert not copies
     fit(tmp_path / "lent", settings)
-    assert len(roundings) == 6 * STACKS
-    monkeypatch.setattr(weight_lender, "_can_borrow", lambda module: False)
-    fit(tmp_path / "autocast", settings)
-    assert len(roundings) == 6 * STACKS
+    assert len(copies) == 6 * BLOCKS  # one an update, whatever its micro-batches
     assert_same_run(tmp_path / "lent", tmp_path / "autocast", 0.02 if fp8 else 0)  # FP8's gradients pass through bf16
 
 
@@ -43,15 +56,15 @@ def test_the_run_is_that_of_autocast(tmp_path, monkeypatch, roundings, fp8):
     ],
     ids=str,
 )
-def test_no_copies_are_kept_unasked_or_where_they_would_only_take_memory(tmp_path, roundings, changes):
+def test_no_copies_are_kept_unasked_or_where_they_would_only_take_memory(tmp_path, copies, changes):
     fit(tmp_path, ACCUMULATING | {"trainer.max_steps": 2} | changes)
-    assert column(tmp_path, "train/loss") and not roundings
+    assert column(tmp_path, "train/loss") and not copies
 
 
-def test_compile_asks_for_them_too(tmp_path, roundings):
+def test_compile_asks_for_them_too(tmp_path, copies):
     with torch.compiler.set_stance("force_eager"):
         fit(tmp_path, ACCUMULATING | {"model.cuda_graphs": False, "model.compile": True})
-    assert len(roundings) == 6 * STACKS
+    assert len(copies) == 6 * BLOCKS
 
 
 def test_a_hook_on_a_weight_sees_every_gradient(tmp_path):
@@ -62,7 +75,7 @@ def test_a_hook_on_a_weight_sees_every_gradient(tmp_path):
     assert shapes == [weight.shape] * 18
 
 
-def test_copies_outlive_neither_an_update_nor_a_failed_run(tmp_path, roundings):
+def test_copies_outlive_neither_an_update_nor_a_failed_run(tmp_path, copies):
     class FailOnce(Callback):
         def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
             if batch_idx == 1:
@@ -72,13 +85,16 @@ def test_copies_outlive_neither_an_update_nor_a_failed_run(tmp_path, roundings):
     trainer.callbacks.append(FailOnce())
     with pytest.raises(ZeroDivisionError):
         trainer.fit(model, datamodule=data)
-    assert len(roundings) == STACKS and model._weight_lender._runner is None
+    memory = [StorageWeakRef(copy.untyped_storage()) for copy in copies.values()]
+    copies.clear()
+    gc.collect()
+    assert [each.expired() for each in memory] == [True] * BLOCKS
 
     trainer, _, data = build("quickstart", options(tmp_path / "again", ACCUMULATING))
     step = model.training_step
     model.training_step = lambda batch, batch_idx: None if batch_idx % 3 == 2 else step(batch, batch_idx)
     trainer.fit(model, datamodule=data)
-    assert len(roundings) == 7 * STACKS
+    assert len(copies) == 6 * BLOCKS
 
 
 @pytest.mark.parametrize("compiled", ["module", "net", "runner", "blocks"])
@@ -122,11 +138,11 @@ def gradients_under_ddp(folder):
             if trainer.global_step > 1:  # DDP lays its buckets out anew after the first
                 storages.update(parameter.grad.untyped_storage().data_ptr() for parameter in pl_module.parameters())
 
-    results, storages, can_borrow = [], set(), weight_lender._can_borrow
+    results, storages = [], set()
     for lend in (True, False):
         seen = []
-        weight_lender._can_borrow = lambda module, lend=lend: lend and can_borrow(module)
         settings = options(f"{folder}/{lend}", ACCUMULATING | {"trainer.devices": 2, "trainer.max_steps": 4})
+        settings["model.cuda_graphs"] = lend
         trainer, model, data = build(["quickstart", "ddp"], settings)
         trainer.callbacks.insert(0, Look())
         trainer.fit(model, datamodule=data)

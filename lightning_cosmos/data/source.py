@@ -1,0 +1,28 @@
+from abc import ABC, abstractmethod
+from typing import Any
+
+
+class SampleSource(ABC):
+    """Numbered samples. `StreamDataModule` adds the order, batches, ranks, validation split and exact resume."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def load(self, index: int, seed: int) -> dict[str, Any]:
+        """One row of a batch, such as `{"video": uint8 (3, T, H, W), "ai_caption": str}`.
+
+        Take all randomness from `seed`. Raise `InputError` if the sample has gone bad, and another takes its place.
+        """
+
+    def bucket(self, index: int) -> str:
+        """Samples of one bucket have the same keys and shapes. Each optimizer step reads from one bucket."""
+        return "all"
+
+    def name(self, index: int) -> str:
+        """For messages and the validation split, which then stays as it is when samples are added."""
+        return str(index)
+
+    def version(self, index: int) -> str:
+        """Changes with the sample's content, so that a resumed run can tell."""
+        return ""

@@ -1,0 +1,190 @@
+import dataclasses
+import functools
+import hashlib
+import os
+from fractions import Fraction
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule
+from torch.utils.data import DataLoader, DistributedSampler
+
+from lightning_cosmos import contracts, internals
+from lightning_cosmos.contracts import data_rank, derive_seed
+from lightning_cosmos.data.batches import BatchLoader, FixedBatches, TrainingBatches
+from lightning_cosmos.data.source import SampleSource
+from lightning_cosmos.data.stream import Cursor, Draw, Request, Stream
+from lightning_cosmos.data.workers import shield_worker
+from lightning_cosmos.errors import InputError, RunError, log, printable, require
+
+
+class StreamDataModule(LightningDataModule):
+    """Any `SampleSource` as an endless stream that resumes exactly, on any number of ranks.
+
+    Args:
+        source: The samples. A subclass may define `open_source` instead.
+        batch_size: Samples of one micro-batch on one rank.
+        val_fraction: The share of samples held out. If that is none, validation uses training samples.
+        max_val_files: The most to hold out of each bucket.
+        num_workers: Loader processes on each rank.
+        max_failed_fraction: The run stops when more than this share of the samples, and more than one, fail.
+        seed: Seed of the order and of all noise. By default that of `seed_everything`, or 0.
+    """
+
+    def __init__(
+        self,
+        source: SampleSource | None = None,
+        *,
+        batch_size: int = 1,
+        val_fraction: float = 0.05,
+        max_val_files: int = 64,
+        num_workers: int = 0,
+        max_failed_fraction: float = 0.1,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        require(batch_size >= 1, f"data.batch_size is {batch_size}; use 1 or more.")
+        require(0 <= val_fraction < 1, f"data.val_fraction is {val_fraction}; use a share of at least 0, below 1.")
+        require(min(num_workers, max_val_files) >= 0, "data.num_workers and data.max_val_files cannot be negative.")
+        self._source = source
+        self.batch_size = batch_size
+        self.val_fraction = val_fraction
+        self.max_val_files = max_val_files
+        self.num_workers = num_workers
+        self.max_failed_fraction = max_failed_fraction
+        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
+        self._train: dict[str, list[int]] = {}  # the samples of each bucket
+        self._val: dict[str, list[int]] = {}
+        self._stream: Stream | None = None
+        self._loaded: dict[str, Any] | None = None
+        self._failed: set[str] = set()
+
+    def open_source(self) -> SampleSource:
+        """Called by `setup`, on every rank."""
+        if not self._source:
+            raise InputError("There are no samples. Give the data module a SampleSource that has some.")
+        return self._source
+
+    def bucket_shares(self, sizes: dict[str, int]) -> dict[str, Fraction]:
+        """Each bucket's share of the optimizer steps. By default its share of the training samples."""
+        return {bucket: Fraction(size, sum(sizes.values())) for bucket, size in sizes.items()}
+
+    @functools.cached_property
+    def clip_size(self) -> tuple[int, ...] | None:
+        """Frames, height and width of the last bucket's samples, if they are pixels: what `generate` defaults to."""
+        batch = self.preview_batch(1)
+        pixels = batch.get(contracts.VIDEO, batch.get(contracts.IMAGES))
+        return (1, *pixels.shape[2:])[-3:] if pixels is not None and pixels.dtype == torch.uint8 else None
+
+    def setup(self, stage: str | None = None) -> None:
+        source = self._source = self.open_source()
+        members: dict[str, list[int]] = {}
+        # By a hash of the name, so that neither the seed nor a few new samples reshuffle the split.
+        for index in sorted(range(len(source)), key=lambda index: derive_seed(source.name(index))):
+            members.setdefault(source.bucket(index), []).append(index)
+        held = {b: min(int(len(members[b]) * self.val_fraction), self.max_val_files) for b in sorted(members)}
+        self._train = {bucket: members[bucket][count:] for bucket, count in held.items()}
+        self._val = {b: members[b][: count if any(held.values()) else self.max_val_files] for b, count in held.items()}
+        lines = [
+            f"{source.name(index)}\0{source.version(index)}" for bucket in self._train.values() for index in bucket
+        ]
+        digest = hashlib.sha256("\n".join(lines).encode(errors="replace")).hexdigest()
+        self._contents: dict[str, Any] = {"files": len(lines), "digest": digest}
+        validation = (
+            f"{n} held out for validation"
+            if (n := sum(held.values()))
+            else "none held out, so validation uses training files"
+        )
+        self._say(f"Data: {self._summary()} to train on; {validation}")
+
+    def _summary(self) -> str:
+        return f"{self._contents['files']} samples"
+
+    def _say(self, message: str, warn: bool = False) -> None:
+        if self.trainer is None or self.trainer.is_global_zero:
+            (log.warning if warn else log.info)(message)
+
+    def _batches(self, buckets: dict[str, list[int]]) -> BatchLoader:
+        if self._source is None or not self._train:
+            raise InputError("Call setup() first; a Trainer does it for you.")
+        return BatchLoader(self._source, buckets)
+
+    def _loader(self, dataset: Any, workers: int, **options: Any) -> DataLoader:
+        pin = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+        return DataLoader(
+            dataset,
+            batch_size=None,
+            num_workers=workers,
+            pin_memory=pin,
+            worker_init_fn=shield_worker,
+            generator=torch.Generator(),  # so that starting a loader does not move the global generator
+            **options,
+        )
+
+    def train_dataloader(self) -> DataLoader:
+        loader, trainer, (rank, ranks) = self._batches(self._train), self.trainer, data_rank(self.trainer)
+        sizes = {bucket: len(members) for bucket, members in self._train.items()}
+        step, accumulation = (trainer.global_step, trainer.accumulate_grad_batches) if trainer else (0, 1)
+        stream = Stream(self.seed, sizes, self.bucket_shares(sizes), self.batch_size, accumulation, ranks)
+        if self._loaded is not None:
+            buckets, (done, *samples) = self._loaded.get("buckets", ("image", "video")), self._loaded["cursor"]
+            start = Cursor(done, dict(zip(buckets, samples, strict=True)))
+            if self._loaded["contents"] != self._contents:
+                change = f"{self._loaded['contents']['files']} training files then, {self._contents['files']} now"
+                self._say(f"the data set has changed since the checkpoint ({change}); its order may differ.", warn=True)
+        else:  # a new run, or a second `fit` of the same trainer
+            start = (self._stream if step and self._stream else stream).cursor(step)
+        self._loaded, self._failed, self._stream = None, set(), dataclasses.replace(stream, start=start)
+        if trainer:
+            unlimited = trainer.limit_train_batches == 1.0 and isinstance(trainer.limit_train_batches, float)
+            require(
+                unlimited or trainer.fast_dev_run,  # type: ignore[attr-defined]
+                "limit_train_batches and overfit_batches cannot end an endless stream. Use max_steps or max_epochs.",
+            )
+            internals.continue_endless_epoch(trainer)
+            if trainer.max_epochs is not None and trainer.max_epochs >= 0:
+                internals.stop_at_step(trainer, self._stream.steps_for(trainer.max_epochs))
+        return self._loader(TrainingBatches(loader, self._stream, rank), self.num_workers)
+
+    def val_dataloader(self) -> DataLoader:
+        loader, requests, (rank, ranks) = self._batches(self._val), [], data_rank(self.trainer)
+        for bucket, members in reversed(self._val.items()):
+            draws = [Draw(n, derive_seed(self.seed, "val", loader.source.name(i))) for n, i in enumerate(members)]
+            requests += [Request(bucket, draws[n : n + self.batch_size]) for n in range(0, len(draws), self.batch_size)]
+        if requests:  # a sharded model needs every rank in every forward pass
+            requests += [requests[-1]._replace(is_filler=True)] * (-len(requests) % ranks)
+        batches = FixedBatches(loader, requests)
+        sampler: Any = DistributedSampler(batches, ranks, rank, shuffle=False)
+        return self._loader(batches, min(self.num_workers, len(sampler)), sampler=sampler)
+
+    def preview_batch(self, count: int) -> dict[str, Any]:
+        """The same few samples every time, of the bucket whose name is last: `video` rather than `image`."""
+        bucket = max(self._train, default="")
+        members = [*self._val.get(bucket, ()), *self._train.get(bucket, ())]
+        draws = [Draw(n, n) for n in range(min(count, len(members)))]
+        return self._batches({bucket: members}).load(Request(bucket, draws))
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if self._stream and self.trainer and self.trainer.training:
+            internals.set_epoch(self.trainer, self._stream.epoch(self.trainer.global_step + 1))
+        for path, reason in batch.get(contracts.REPLACED, ()):
+            if path not in self._failed:
+                self._failed.add(path)
+                log.warning(f"{printable(path)} failed, and another file takes its place: {reason}")
+        if len(self._failed) > max(1, self.max_failed_fraction * self._contents["files"]):
+            raise RunError(
+                f"{len(self._failed)} of {self._contents['files']} files have failed, more than "
+                f"data.max_failed_fraction ({self.max_failed_fraction}) allows. Check the disk or store, and the files."
+            )
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._stream is None or self.trainer is None:
+            return {}
+        step, samples = self._stream.cursor(self.trainer.global_step)
+        position = {"cursor": [step, *samples.values()], "buckets": list(samples)}
+        return {**position, "contents": self._contents, "clip_size": list(self.clip_size or ())}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.trainer is None or self.trainer.state.fn == "fit":
+            self._loaded = state_dict

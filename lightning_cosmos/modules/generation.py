@@ -1,0 +1,127 @@
+"""The one sampling path: from prompts, from a batch, or from any mask of given frames."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from lightning_cosmos.contracts import Batch, derive_seed
+from lightning_cosmos.diffusion import Conditioning, Objective
+from lightning_cosmos.diffusion.objective import bind, guided
+from lightning_cosmos.errors import require
+from lightning_cosmos.modules.inputs import BatchInputs, ModelInputs
+
+
+class Generation(BatchInputs):
+    objective: Objective
+    conditioning: Conditioning
+
+    def sample_size(self, frames: int | None, height: int | None, width: int | None) -> tuple[int, int, int]:
+        """These, with the training size for those that are None."""
+        known = zip((frames, height, width), self.clip_size or (None,) * 3, strict=True)
+        size: Any = tuple(trained if chosen is None else chosen for chosen, trained in known)
+        require(None not in size, "The size of the training clips is not known. Give num_frames, height and width.")
+        self.check_size(*size)
+        return size
+
+    @torch.no_grad()
+    def generate(
+        self,
+        prompts: str | Sequence[str] | Tensor,
+        *,
+        num_frames: int | None = None,
+        height: int | None = None,
+        width: int | None = None,
+        given: Tensor | None = None,
+        negative_prompt: str | Tensor | None = None,
+        steps: int = 35,
+        guidance: float | None = 0.0,
+        seed: int = 0,
+        extra_inputs: Mapping[str, Any] | None = None,
+        dtype: Literal["float32", "bfloat16", "float16"] | None = None,
+    ) -> Tensor:
+        """Generate uint8 clips (B, 3, T, H, W), by default of the size that it trained on.
+
+        Args:
+            prompts: Captions, or their embeddings (B, tokens, width).
+            num_frames: Frames of each clip, the given ones included; 1 gives images.
+            height: In pixels.
+            width: In pixels.
+            given: uint8 frames (B or 1, 3, n, H, W) that the clips start with.
+            negative_prompt: What guidance steers away from. By default no text.
+            steps: Sampler steps.
+            guidance: Classifier-free guidance; 0 is none. None is the model's own: 7 on latents, 1 on pixels.
+            seed: Clip i has the same noise for the same seed.
+            extra_inputs: Keyword arguments for the network, each an array with B rows or one.
+            dtype: The network's precision. By default that of an enclosing autocast, else bfloat16 on a GPU.
+        """
+        if self._placed_by is None:
+            self.configure_model()
+        self._fast_path.drop()
+        num_frames, height, width = self.sample_size(num_frames, height, width)
+        require(isinstance(prompts, str) or len(prompts), "There are no prompts. Give one or more; they may be empty.")
+        self._check_extra(extra_inputs or {}, "The call")
+        text, size = self.embed(prompts), self.tokenizer.latent_size(num_frames, height, width)
+        latents = text.new_zeros(len(text), self.tokenizer.channels, *size, dtype=torch.float32)
+        given_BT = text.new_zeros(len(text), size[0], dtype=torch.bool)
+        if given is not None:
+            given = torch.as_tensor(given)
+            require(
+                given.dtype == torch.uint8 and given.shape[3:] == (height, width) and given.shape[2] < num_frames,
+                f"`given` is {given.dtype} {tuple(given.shape)}; use uint8 (B, 3, < {num_frames}, {height}, {width}).",
+            )
+            start = self._encode(given.to(self.device))
+            latents[:, :, : start.shape[2]], given_BT[:, : start.shape[2]] = start, True
+        extra = {name: _rows(name, value, text) for name, value in (extra_inputs or {}).items()}
+        negative = None if negative_prompt is None else self.embed(negative_prompt)
+        with _precision(self.device, dtype):
+            inputs = ModelInputs(latents, text, given_BT, extra=extra)
+            return self.tokenizer.decode(self.generate_latents(inputs, steps, guidance, seed, negative))
+
+    @torch.no_grad()
+    def generate_like(self, batch: Batch, *, prompts: Sequence[str] | None, count: int, **options: Any) -> Tensor:
+        """Generate clips of a batch's size, for `prompts` or its first captions, from its first frames if need be."""
+        latents, text, given_BT, _, extra = self.model_inputs(batch)
+        text = self.embed(prompts) if prompts else text[:count]
+        rows, frames = torch.arange(len(text)) % len(latents), latents.shape[2]
+        if given_BT is None:
+            first = self.conditioning.needs_frames and frames > 1
+            given_BT = (torch.arange(frames, device=self.device) < first).expand(len(latents), -1)
+        extra = {name: value[rows] if isinstance(value, Tensor) else value for name, value in extra.items()}
+        inputs = ModelInputs(latents[rows], text, given_BT[rows], extra=extra)
+        return self.tokenizer.decode(self.generate_latents(inputs, **options))
+
+    @torch.no_grad()
+    def generate_latents(
+        self,
+        inputs: ModelInputs,
+        steps: int = 35,
+        guidance: float | None = 0.0,
+        seed: int = 0,
+        negative: Tensor | None = None,
+    ) -> Tensor:
+        """Keep the given frames of `inputs.latents`, whichever they are, and generate the others."""
+        require(steps >= 1, f"steps is {steps}; use 1 or more.")
+        latents, text, given_BT, _, extra = inputs
+        given_BT = torch.zeros_like(latents[:, 0, :, 0, 0], dtype=torch.bool) if given_BT is None else given_BT
+        guidance = (7.0 if self.tokenizer.spatial > 1 else 1.0) if guidance is None else guidance
+        negative = self._no_text(text).expand_as(text) if negative is None else negative.expand(len(text), -1, -1)
+        conditional, unconditional = (bind(self.net, each, given_BT, extra) for each in (text, negative.contiguous()))
+        net = guided(conditional, unconditional, guidance)
+        noise = self._normals([derive_seed("sample", seed, i) for i in range(len(text))], latents[0].numel())
+        return self.objective.sample(net, noise.view_as(latents), latents, given_BT, steps)
+
+
+def _rows(name: str, value: Any, text: Tensor) -> Tensor:
+    rows = torch.as_tensor(value, device=text.device)
+    require(rows.shape[:1] in ((1,), (len(text),)), f"{name} is {tuple(rows.shape)}; give it a row for each prompt.")
+    return (rows.float() if rows.dtype == torch.float64 else rows).expand(len(text), *rows.shape[1:])
+
+
+def _precision(device: torch.device, dtype: str | None) -> torch.autocast:
+    require(dtype in (None, "float32", "bfloat16", "float16"), f"dtype is {dtype!r}; use float32, bfloat16 or float16.")
+    if dtype is None and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type)
+    dtype = dtype or ("bfloat16" if device.type == "cuda" else "float32")
+    return torch.autocast(device.type, torch.float16 if dtype == "float16" else torch.bfloat16, dtype != "float32")

@@ -1,0 +1,143 @@
+"""From a batch to what the training step and the sampler work on."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_cosmos import contracts, internals
+from lightning_cosmos.contracts import Batch, derive_seed
+from lightning_cosmos.diffusion.conditioning import first_frames
+from lightning_cosmos.errors import InputError, require
+from lightning_cosmos.modules.start_weights import StartWeights
+from lightning_cosmos.networks import TextEncoder, Tokenizer
+from lightning_cosmos.networks.encoders.base import PretrainedEncoder
+
+
+class ModelInputs(NamedTuple):
+    """A batch as the model sees it.
+
+    Args:
+        latents: The clean latents, (B, C, T, H, W).
+        text: Its embeddings, (B, tokens, width).
+        given: True for the frames that the model is shown clean, (B, T). In training, None lets `conditioning` draw.
+        weights: Of each frame's loss, (B, T). None weighs all alike.
+        extra: Keyword arguments for the network, each a tensor with a row for each sample.
+    """
+
+    latents: Tensor
+    text: Tensor
+    given: Tensor | None = None
+    weights: Tensor | None = None
+    extra: Mapping[str, Any] = {}
+
+
+class BatchInputs(StartWeights):
+    tokenizer: Tokenizer
+    text_encoder: TextEncoder | None
+    extra_inputs: list[str]
+    clip_size: tuple[int, ...] | None = None  # frames, height and width in training, if known
+    _validation_batch = 0
+
+    def setup(self, stage: str) -> None:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if isinstance(data, contracts.HasClipSize) and (size := data.clip_size):
+            self.check_size(*size)
+            self.clip_size = size
+
+    def check_size(self, frames: int, height: int, width: int) -> None:
+        """Refuse a size in pixels that the tokenizer or the network cannot take, naming the nearest that they can."""
+        (patch, largest), temporal, spatial = (
+            self._network.size_limits(),
+            self.tokenizer.temporal,
+            self.tokenizer.spatial,
+        )
+        valid = [range(1, 2 + (largest[0] - 1) * temporal, temporal)]
+        valid += [range(patch[axis] * spatial, largest[axis] * spatial + 1, patch[axis] * spatial) for axis in (1, 2)]
+        faults = []
+        for name, value, choices in zip(("num_frames", "height", "width"), (frames, height, width), valid, strict=True):
+            if value not in choices:
+                below = (value - choices.start) // choices.step
+                nearest = sorted({choices[min(max(index, 0), len(choices) - 1)] for index in (below, below + 1)})
+                faults.append(f"{name} {value} (nearest: {' or '.join(map(str, nearest))})")
+        require(not faults, f"This model cannot take {', '.join(faults)}.")
+
+    def model_inputs(self, batch: Batch) -> ModelInputs:
+        """Encode a batch. Override it to mask or weigh frames, or to compute extra inputs."""
+        latents, given = self._encode(self._clips(batch)), batch.get(contracts.CONDITION_MASK)
+        if (text := batch.get(contracts.TEXT_EMBEDDINGS)) is None:
+            text = self.embed(batch.get(contracts.CAPTION) or [""] * len(latents))
+        if given is None and (count := batch.get(contracts.NUM_CONDITIONAL_FRAMES)) is not None:
+            given = first_frames(torch.as_tensor(count).to(self.device).expand(len(latents)), latents.shape[2])
+        extra = {name: batch[name] for name in (contracts.PADDING_MASK, *self.extra_inputs) if name in batch}
+        self._check_extra(extra, "The batch")
+        return ModelInputs(latents, text, None if given is None else given.bool(), extra=extra)
+
+    def is_image_batch(self, batch: Batch) -> bool:
+        require(
+            isinstance(batch, Mapping) and (contracts.IMAGES in batch) != (contracts.VIDEO in batch),
+            "A batch must be a dict with exactly one of `video` (B, C, T, H, W) and `images` (B, C, H, W).",
+        )
+        return contracts.IMAGES in batch
+
+    def embed(self, captions: str | Sequence[str] | Tensor) -> Tensor:
+        """(B, tokens, width) on the module's device. Embeddings pass through."""
+        if isinstance(captions, Tensor):
+            return captions.to(self.device)
+        if self.text_encoder is None:
+            raise InputError("There is no text encoder and no text embedding. Set `text_encoder`, or give embeddings.")
+        return self.text_encoder.encode([captions] if isinstance(captions, str) else captions, self.device)
+
+    def tokens_per_batch(self, batch: Batch) -> int:
+        return len(self._clips(batch)) * self._network.tokens(self._latent_size(batch))
+
+    def flops_per_batch(self, batch: Batch) -> float:
+        text = batch.get(contracts.TEXT_EMBEDDINGS)
+        text_tokens = text.shape[1] if text is not None else self.text_encoder.max_length if self.text_encoder else 0
+        return len(self._clips(batch)) * self._network.training_flops(self._latent_size(batch), text_tokens)
+
+    def init_args(self) -> dict[str, Any]:
+        encoders = {"tokenizer": self.tokenizer, "text_encoder": self.text_encoder}.items()
+        own = {name: part.portable() if isinstance(part, PretrainedEncoder) else part for name, part in encoders}
+        return {**super().init_args(), **own, "extra_inputs": self.extra_inputs or None}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self.clip_size = self.clip_size or tuple(contracts.trained_on(checkpoint).get("clip_size", ())) or None
+
+    def _check_extra(self, extra: Mapping[str, Any], holder: str) -> None:
+        lacking = [name for name in self.extra_inputs if name not in extra]
+        require(not lacking, f"{holder} lacks {', '.join(lacking)}, which the model's extra_inputs name. Add it.")
+
+    def _clips(self, batch: Batch) -> Tensor:
+        return batch[contracts.IMAGES].unsqueeze(2) if self.is_image_batch(batch) else batch[contracts.VIDEO]
+
+    def _latent_size(self, batch: Batch) -> tuple[int, ...]:
+        clips = self._clips(batch)
+        return self.tokenizer.latent_size(*clips.shape[2:]) if clips.dtype == torch.uint8 else tuple(clips.shape[2:])
+
+    def _encode(self, clips: Tensor) -> Tensor:
+        if clips.dtype != torch.uint8:
+            return clips.to(torch.promote_types(clips.dtype, torch.float32))
+        self.check_size(*clips.shape[2:])
+        return self.tokenizer.encode(clips)
+
+    def _no_text(self, text: Tensor) -> Tensor:
+        return (self.text_encoder or TextEncoder()).no_text(text).to(text)
+
+    def _seeds(self, batch: Batch, count: int) -> Sequence[int]:
+        if contracts.SAMPLE_SEED in batch:
+            return batch[contracts.SAMPLE_SEED]
+        place = ("train", self.global_step) if self.training else ("validate",)  # someone else's loader
+        trainer = internals.attached_trainer(self)
+        number = internals.micro_batch(trainer) if trainer and trainer.training else self._validation_batch
+        return [
+            derive_seed(torch.initial_seed(), *place, number, contracts.data_rank(trainer)[0], i) for i in range(count)
+        ]
+
+    def _normals(self, seeds: Sequence[int], count: int) -> Tensor:
+        """A row of standard normal numbers for each seed, whatever else is in the batch."""
+        generator = torch.Generator(self.device)
+        options: dict[str, Any] = {"device": self.device, "dtype": torch.float32}
+        return torch.stack([torch.randn(count, generator=generator.manual_seed(int(s)), **options) for s in seeds])

@@ -1,0 +1,63 @@
+"""`cosmos fit` and `cosmos validate`, from their options."""
+
+from collections.abc import Sequence
+
+from lightning_cosmos import storage
+from lightning_cosmos.checkpoints import find
+from lightning_cosmos.data.folders.datamodule import FolderDataModule
+from lightning_cosmos.errors import log, require
+from lightning_cosmos.loggers.rows import EVAL_FILE
+from lightning_cosmos.runs.folder import CONFIG_FILE
+from lightning_cosmos.runs.wiring import CosmosCLI
+from lightning_cosmos.storage.background import within
+from lightning_cosmos.storage.redaction import redact
+
+
+def fit_run(args: Sequence[str]) -> None:
+    require(args, "Say what to train. To try it: cosmos fit --config quickstart")
+    cli = CosmosCLI(args, "fit")
+    trainer = cli.trainer
+    trainer.fit(cli.model, datamodule=cli.datamodule)
+    if not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
+        return
+    root = storage.normalize(trainer.default_root_dir)
+    if trainer.has_trained:
+        log.info(f"Finished at iteration {trainer.global_step}.")
+    places = {"Run folder": root}
+    try:
+        names = within(10, lambda: storage.list_names(root))
+        places |= {
+            name.partition(".")[0].title(): f"{root}/{name}" for name in ("metrics.jsonl", "samples") if name in names
+        }
+        if checkpoints := find.list_checkpoints(trainer.checkpoint_folders()[0]):
+            places["Checkpoint"] = checkpoints[0].path
+    except Exception as error:  # the run is safe; only this summary is not
+        log.debug(f"cannot list the run folder: {error}")
+    if isinstance(cli.datamodule, FolderDataModule) and trainer.has_trained and (data := cli.datamodule.footage()):
+        places["Data"] = data
+    for name, place in places.items():
+        log.info(f"  {name + ':':12}{redact(place)}")
+
+
+def validate_run(args: Sequence[str]) -> None:
+    if args and not args[0].startswith("-"):
+        run, *rest = args
+        config = storage.join(run, CONFIG_FILE)
+        require(
+            storage.exists(config), f"{run} has no {CONFIG_FILE}. Give a run folder; a checkpoint goes in --ckpt_path."
+        )
+        # The stored ckpt_path is where the run started from, and its machines may not be here.
+        args = [f"--config={config}", f"--trainer.default_root_dir={run}", "--ckpt_path=null"]
+        args += ["--trainer.devices=1", "--trainer.num_nodes=1", *rest]
+    cli = CosmosCLI(args, "validate")
+    trainer, model = cli.trainer, cli.model
+    folders = trainer.checkpoint_folders()
+    given = {"ckpt_path": cli.config.ckpt_path} if cli.config.ckpt_path else {}
+    has_weights = getattr(model, "pretrained", None) or getattr(model, "init_from", None)
+    require(
+        given or has_weights or find.list_checkpoints(*folders),
+        f"There is no checkpoint in {folders[0]}. Train first, or give --ckpt_path or --model.pretrained.",
+    )
+    trainer.validate(model, datamodule=cli.datamodule, verbose=False, **given)
+    if trainer.is_global_zero:
+        log.info(f"Wrote {storage.join(trainer.default_root_dir, EVAL_FILE)}")

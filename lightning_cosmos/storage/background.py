@@ -1,0 +1,79 @@
+"""Calls to a store that may fail or freeze: in the background, within a time limit, or until they succeed."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import Generic, TypeVar
+
+from lightning_cosmos.errors import RunError, brief
+
+T = TypeVar("T")
+Progress = Callable[[], None]  # called after each block; it may raise to cancel
+
+
+class Background(Generic[T]):
+    """A call in a daemon thread: unlike an executor's, one that is stuck on a frozen store cannot block the exit."""
+
+    def __init__(self, function: Callable[[], T], thread_name: str) -> None:
+        self.error: BaseException | None = None
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(function,), name=thread_name, daemon=True)
+        self._thread.start()
+
+    def _run(self, function: Callable[[], T]) -> None:
+        try:
+            self._result = function()
+        except BaseException as error:
+            self.error = error
+        self._ended.set()
+
+    def done(self, wait_seconds: float) -> bool:
+        if not self._ended.wait(wait_seconds):  # not `join`: after Ctrl-C in that, Python takes the thread for ended
+            return False
+        self._thread.join()  # a thread that is still freeing tensors when Python exits aborts the process
+        return True
+
+    def result(self) -> T:
+        if self.error is not None:
+            raise self.error
+        return self._result
+
+
+def within(seconds: float, function: Callable[[], T]) -> T:
+    """Call `function`, and raise TimeoutError rather than wait longer than `seconds` for it."""
+    call = Background(function, "cosmos-storage")
+    if not call.done(seconds):
+        raise TimeoutError(f"no answer within {seconds:g} s")
+    return call.result()
+
+
+class _Attempt(Generic[T]):
+    def __init__(self, job: Callable[[Progress], T]) -> None:
+        self.moved_at = time.monotonic()
+        self.cancelled = False
+        self.call = Background(lambda: job(self._progress), "cosmos-checkpoint-io")
+
+    def _progress(self) -> None:
+        if self.cancelled:  # its buffers may hold a later checkpoint by now
+            raise CancelledError
+        self.moved_at = time.monotonic()
+
+
+def persist(job: Callable[[Progress], T], timeout: float) -> T:
+    """Retry for `timeout` seconds after the first failure. A slow attempt may take longer, if it keeps moving."""
+    failing_since = None
+    delay = 0.25
+    while True:
+        attempt = _Attempt(job)
+        while not attempt.call.done(0.1):
+            if time.monotonic() - attempt.moved_at > timeout:
+                attempt.cancelled = True
+                raise RunError(f"no progress for {timeout:g} s")
+        if (error := attempt.call.error) is None:
+            return attempt.call.result()
+        failing_since = failing_since or attempt.moved_at
+        if not isinstance(error, Exception) or time.monotonic() + delay - failing_since > timeout:
+            raise RunError(brief(error)) from error
+        time.sleep(delay)
+        delay = min(2 * delay, 10.0)
