@@ -11,9 +11,10 @@ import numpy as np
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints.find import FOLDER
 from lightning_cosmos.errors import InputError, log, require
+from lightning_cosmos.networks import Network
 from lightning_cosmos.runs.configs import read_config
 from lightning_cosmos.runs.folder import CONFIG_FILE, flatten
-from lightning_cosmos.storage.recipes import NotDescribable, class_path, describe
+from lightning_cosmos.storage.recipes import NotDescribable, describe
 
 
 def with_checked_configs(args: Sequence[str]) -> list[str]:
@@ -57,12 +58,14 @@ def _of_the_run_in(run: str, stored: Mapping[str, Any]) -> list[str]:
 
 def as_option(key: str, value: Any) -> str:
     def plain(item: Any) -> Any:
-        if isinstance(item, type):
-            return class_path(item)
+        if isinstance(item, Network):
+            log.warning(f"{key} is built anew from its arguments, without its weights. Those go in model.pretrained.")
         return item.tolist() if isinstance(item, np.generic | np.ndarray) else describe(item)
 
     try:
-        value = plain(value) if isinstance(value, type | os.PathLike) else value
+        if isinstance(value, type) and not key.endswith("class_path"):  # a bare path could be taken for a name
+            value = {"class_path": value}
+        value = describe(value) if isinstance(value, type | os.PathLike) else value
         return f"--{key}={value if isinstance(value, str | timedelta) else json.dumps(value, default=plain)}"
     except NotDescribable:
         raise InputError(

@@ -48,8 +48,8 @@ def describe(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [describe(item) for item in value]
     if isinstance(value, type):
-        kind, arguments = value, {}
-    elif isinstance(value, functools.partial) and isinstance(value.func, type) and not value.args:
+        return class_path(value)
+    if isinstance(value, functools.partial) and isinstance(value.func, type) and not value.args:
         kind, arguments = value.func, value.keywords
     elif "__dataclass_fields__" in next(vars(base) for base in type(value).__mro__ if "__init__" in vars(base)):
         kind, arguments = type(value), {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}

@@ -111,7 +111,7 @@ class CosmosDiT(Network):
             part = sharding.local(parameter)
             if name.endswith(("linear_2.weight", "lora_B.weight", "bias")) and "t_embedder" not in name:
                 part.zero_()
-            elif parameter.ndim == 1:
+            elif parameter.ndim < 2:
                 part.fill_(1.0)
             else:
                 generator = torch.Generator(part.device).manual_seed(derive_seed(self.init_seed, name))
