@@ -19,7 +19,7 @@ from torch.multiprocessing import spawn
 
 from lightning_cosmos.modules import DiffusionModule
 from lightning_cosmos.networks import CosmosDiT
-from lightning_cosmos.networks.predict import export
+from lightning_cosmos.networks.predict import files
 from lightning_cosmos.parallel import FSDP2Strategy
 from lightning_cosmos.runs.wiring import quiet_libraries
 
@@ -66,8 +66,8 @@ def main() -> None:
     net = CosmosDiT(num_attention_heads=8, num_layers=options.layers)
     print(f"One copy of the model: {sum(p.nbytes for p in net.parameters()) / 2**20:.0f} MiB. Peak growth, summed:")
     with tempfile.TemporaryDirectory() as folder:
-        export.write_diffusers(net.state_dict(), net.config, f"{folder}/diffusers")
-        export.write_native(net.state_dict(), net.config, f"{folder}/model.pt")
+        files.write_diffusers(net.state_dict(), net.config, f"{folder}/diffusers")
+        files.write_native(net.state_dict(), net.config, f"{folder}/model.pt")
         del net
         for name in ("diffusers", "model.pt"):
             for ranks in options.ranks:

@@ -2,7 +2,9 @@
 
 import logging
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 log = logging.getLogger("lightning_cosmos")
 
@@ -28,6 +30,17 @@ def brief(error: BaseException) -> str:
     """Another library's exception as one short line."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__
+
+
+@contextmanager
+def explained(kind: type[CosmosError], problem: str, remedy: str, catching: Any = Exception) -> Iterator[None]:
+    """Another library's errors become ours, with the cause between problem and remedy. Stores raise any type."""
+    try:
+        yield
+    except CosmosError:
+        raise
+    except catching as error:
+        raise kind(f"{problem} ({brief(error)}){'.' if remedy[0].isupper() else ';'} {remedy}") from error
 
 
 def listed(names: Collection[str], most: int = 6) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -99,18 +100,11 @@ def epoch_hooks(
         start_batches(fetcher)
         before_first_batch()
 
-    patches = [
-        (loop, "on_advance_start", on_advance_start),
-        (loop, "_load_combined_loader_states", on_new_loader),
-        (loop.epoch_loop, "on_run_start", on_run_start),
-    ]
-    for owner, name, function in patches:
-        setattr(owner, name, function)
-    try:
+    with (
+        patch.multiple(loop, on_advance_start=on_advance_start, _load_combined_loader_states=on_new_loader),
+        patch.object(loop.epoch_loop, "on_run_start", on_run_start),
+    ):
         yield
-    finally:
-        for owner, name, _ in patches:
-            vars(owner).pop(name, None)
 
 
 def begin_next_epoch(trainer: Trainer) -> None:
@@ -149,15 +143,9 @@ def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
-@contextmanager
-def without_lightning_signal_handlers(trainer: Trainer) -> Iterator[None]:
+def without_lightning_signal_handlers(trainer: Trainer) -> Any:
     """Lightning's handlers run collectives in the middle of a step, which hangs when one rank is signalled."""
-    connector: Any = trainer._signal_connector
-    connector.register_signal_handlers = tuple  # does nothing, and can be pickled
-    try:
-        yield
-    finally:
-        vars(connector).pop("register_signal_handlers", None)
+    return patch.object(trainer._signal_connector, "register_signal_handlers", tuple)  # it can be pickled
 
 
 def unscale_once(scaler: Any, optimizer: Optimizer) -> None:

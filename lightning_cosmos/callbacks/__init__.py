@@ -20,24 +20,7 @@ from lightning_cosmos.callbacks.torch_profiler import TorchProfiler
 from lightning_cosmos.callbacks.validation import Validation
 from lightning_cosmos.callbacks.watchdog import Watchdog
 
-__all__ = [
-    "Checkpointer",
-    "DivergenceGuard",
-    "EveryN",
-    "GPUMemoryMonitor",
-    "GradClip",
-    "IterSpeed",
-    "JobInfo",
-    "LossRecord",
-    "MemorySnapshot",
-    "OptimizerMonitor",
-    "ParameterReport",
-    "PhaseTimer",
-    "PowerEMA",
-    "SamplePreview",
-    "StepProgressBar",
-    "StragglerDetector",
-    "TorchProfiler",
-    "Validation",
-    "Watchdog",
-]
+__all__ = ["EveryN", "GradClip", "PowerEMA", "Validation", "SamplePreview"]
+__all__ += ["LossRecord", "OptimizerMonitor", "ParameterReport", "JobInfo", "StepProgressBar"]  # records
+__all__ += ["IterSpeed", "PhaseTimer", "GPUMemoryMonitor", "MemorySnapshot", "TorchProfiler"]  # speed and memory
+__all__ += ["Checkpointer", "DivergenceGuard", "Watchdog", "StragglerDetector"]  # faults

@@ -12,18 +12,16 @@ from torch import Tensor
 
 from lightning_cosmos import internals, storage
 from lightning_cosmos.callbacks.divergence_guard import DivergenceGuard
-from lightning_cosmos.callbacks.every_n import EveryN
-from lightning_cosmos.callbacks.lookup import callbacks_of
+from lightning_cosmos.callbacks.every_n import EveryN, callbacks_of
 from lightning_cosmos.callbacks.power_ema import PowerEMA
 from lightning_cosmos.callbacks.timing import paused
 from lightning_cosmos.callbacks.watchdog import feed_watchdogs
 from lightning_cosmos.checkpoints import find
-from lightning_cosmos.checkpoints.io import VerifiedCheckpointIO
+from lightning_cosmos.checkpoints.io import DEFAULT_TIMEOUT, VerifiedCheckpointIO, copy_checkpoint
 from lightning_cosmos.checkpoints.position import Position
 from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.checkpoints.saver import BackgroundSaver
 from lightning_cosmos.checkpoints.signals import StopRequests
-from lightning_cosmos.checkpoints.write import DEFAULT_TIMEOUT, copy_checkpoint
 from lightning_cosmos.data.stream_module import StreamDataModule
 from lightning_cosmos.data.workers import shield_worker
 from lightning_cosmos.errors import RunError, brief, log, require

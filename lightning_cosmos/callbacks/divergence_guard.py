@@ -4,9 +4,8 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_cosmos.callbacks.every_n import EveryN
+from lightning_cosmos.callbacks.every_n import EveryN, callbacks_of
 from lightning_cosmos.callbacks.grad_clip import GradClip
-from lightning_cosmos.callbacks.lookup import callbacks_of
 from lightning_cosmos.callbacks.window import across_ranks, as_scalar, to_floats
 from lightning_cosmos.contracts import step_loss
 from lightning_cosmos.errors import RunError, require

@@ -1,14 +1,20 @@
 """The clock that every callback here runs on: finished optimizer steps."""
 
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_cosmos.callbacks.lookup import callbacks_of
 from lightning_cosmos.errors import require
 from lightning_cosmos.loggers.jsonl import JSONLLogger
 from lightning_cosmos.storage import uploads
+
+T = TypeVar("T")
+
+
+def callbacks_of(trainer: Trainer, kind: type[T]) -> list[T]:
+    """The trainer's callbacks of one class, in the order that they run."""
+    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
 
 
 class ScopedCallback(Callback):

@@ -12,7 +12,7 @@ from lightning_cosmos import internals
 from lightning_cosmos.callbacks.window import Term, WindowedCallback, combine, emit
 from lightning_cosmos.contracts import ModalityFn, batch_modality
 from lightning_cosmos.errors import require
-from lightning_cosmos.kernels.gradients import GradientGroup, group_gradients, measure_on_host, rescale_on_host
+from lightning_cosmos.kernels.gradients import TorchGradients, group_gradients, measure_on_host, rescale_on_host
 from lightning_cosmos.parallel import sharding
 
 _NORMS = ("image", "video", "other")
@@ -100,7 +100,7 @@ class GradClip(WindowedCallback):
         return norm, nonfinite
 
     def _clip_on_device(self, lots: Iterator[_Lot], device: torch.device) -> tuple[Tensor, Tensor] | None:
-        groups: list[GradientGroup] = []
+        groups: list[TorchGradients] = []
         total = None
         for holders, tensors in lots:
             for group in group_gradients(tensors):

@@ -9,7 +9,6 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_cosmos import contracts, storage
 from lightning_cosmos.callbacks.timing import PauseAware, synchronize
 from lightning_cosmos.callbacks.window import Term, WindowedCallback, across_ranks, as_scalar, emit
-from lightning_cosmos.contracts import BatchSizeFn, step_loss
 from lightning_cosmos.errors import log, require
 from lightning_cosmos.storage import uploads
 
@@ -41,7 +40,7 @@ class IterSpeed(PauseAware, WindowedCallback):
         save_dir: str | None = None,
         save_every_log_n: int = 10,
         peak_flops: float | None = None,
-        batch_size_fn: BatchSizeFn | None = None,
+        batch_size_fn: contracts.BatchSizeFn | None = None,
     ) -> None:
         super().__init__(every_n)
         require(hit_thres >= 0, f"IterSpeed: hit_thres is {hit_thres}; use 0 or more.")
@@ -136,7 +135,7 @@ class IterSpeed(PauseAware, WindowedCallback):
 
 
 def _loss_text(trainer: Trainer, outputs: Any) -> str:
-    loss = step_loss(outputs)
+    loss = contracts.step_loss(outputs)
     return "" if loss is None else f", loss {float(as_scalar(loss)) * trainer.accumulate_grad_batches:.4g}"
 
 

@@ -12,24 +12,11 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_cosmos import storage
 from lightning_cosmos.callbacks.every_n import ScopedCallback
 from lightning_cosmos.storage import uploads
-from lightning_cosmos.storage.redaction import redact
 
 _PACKAGES = ("lightning_cosmos", "torch", "lightning", "triton", "diffusers", "transformers", "torchao", "av", "wandb")
-_VARIABLES = (
-    "SLURM_JOB_ID",
-    "SLURM_JOB_NAME",
-    "SLURM_ARRAY_JOB_ID",
-    "SLURM_ARRAY_TASK_ID",
-    "SLURM_JOB_PARTITION",
-    "SLURM_JOB_NODELIST",
-    "SLURM_CLUSTER_NAME",
-    "SLURM_RESTART_COUNT",
-    "LSB_JOBID",
-    "PBS_JOBID",
-    "TORCHELASTIC_RUN_ID",
-    "TORCHELASTIC_RESTART_COUNT",
-    "CUDA_VISIBLE_DEVICES",
-)
+_SLURM = ("JOB_ID", "JOB_NAME", "ARRAY_JOB_ID", "ARRAY_TASK_ID", "JOB_PARTITION", "JOB_NODELIST", "CLUSTER_NAME")
+_VARIABLES = [f"SLURM_{name}" for name in (*_SLURM, "RESTART_COUNT")]
+_VARIABLES += ["LSB_JOBID", "PBS_JOBID", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "CUDA_VISIBLE_DEVICES"]
 
 
 class JobInfo(ScopedCallback):
@@ -48,7 +35,7 @@ class JobInfo(ScopedCallback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero:
             return
-        info = redact(_describe_job(trainer))
+        info = storage.redact(_describe_job(trainer))
         path = storage.join(self.save_dir or trainer.default_root_dir, "job_env.yaml")
         uploads.put(path, yaml.safe_dump(info, sort_keys=False, allow_unicode=True).encode())
         self.resources.callback(uploads.flush)

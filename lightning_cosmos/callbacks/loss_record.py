@@ -9,9 +9,8 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
 from lightning_cosmos import contracts, storage
-from lightning_cosmos.callbacks.lookup import callbacks_of
+from lightning_cosmos.callbacks.every_n import callbacks_of
 from lightning_cosmos.callbacks.window import Term, Total, Window, WindowedCallback, as_scalar, combine, emit
-from lightning_cosmos.contracts import BatchSizeFn, ModalityFn, batch_modality, step_loss
 from lightning_cosmos.errors import log, require
 from lightning_cosmos.parallel import sharding
 from lightning_cosmos.storage import uploads
@@ -47,8 +46,8 @@ class LossRecord(WindowedCallback):
         save_dir: str | None = None,
         save_every_log_n: int = 1,
         acc_freq: int | None = None,
-        modality_fn: ModalityFn | None = None,
-        batch_size_fn: BatchSizeFn | None = None,
+        modality_fn: contracts.ModalityFn | None = None,
+        batch_size_fn: contracts.BatchSizeFn | None = None,
     ) -> None:
         super().__init__(None)
         positive = {"logging_iter_multiplier": logging_iter_multiplier, "save_every_log_n": save_every_log_n}
@@ -80,16 +79,15 @@ class LossRecord(WindowedCallback):
             self._iteration = trainer.global_step  # a loaded checkpoint replaces it
 
     def _terms(self, module: LightningModule, outputs: Any, batch: Any, size: int, scale: int) -> Iterator[Term]:
-        modality = batch_modality(batch, module, self.modality_fn) or "other"
+        modality = contracts.batch_modality(batch, module, self.modality_fn) or "other"
         for key, output in outputs.items() if isinstance(outputs, Mapping) else [("loss", outputs)]:
             value, samples = output if isinstance(output, contracts.Mean) else (output, size)
             if isinstance(value, Tensor) and key not in ("loss", "edm_loss"):
                 # A copy, since it is read later and may be a weight or a counter. Larger ones are predictions.
                 value = None if value.ndim or value.is_complex() else sharding.local(value).clone()
             if isinstance(value, Tensor | float | int | np.number):
-                yield Term(
-                    f"{modality}_{key}", as_scalar(value), samples, scale if key == "loss" else 1, self._iteration + 1
-                )
+                factor = scale if key == "loss" else 1
+                yield Term(f"{modality}_{key}", as_scalar(value), samples, factor, self._iteration + 1)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -99,7 +97,7 @@ class LossRecord(WindowedCallback):
         terms = self._terms(pl_module, outputs, batch, size, accumulation)
         self._window.update(Term("samples", size), Term("replaced", len(replaced)), *terms)
         if self.acc_freq:
-            if (loss := step_loss(outputs)) is not None:
+            if (loss := contracts.step_loss(outputs)) is not None:
                 self._micro.update(Term("loss", as_scalar(loss), size, accumulation))
             if (batch_idx + 1) % self.acc_freq == 0 and (micro := self._micro.close(trainer)["loss"]).weight:
                 key = f"train{self._tag}/micro_loss_{batch_idx % accumulation + 1}"

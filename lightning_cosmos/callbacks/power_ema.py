@@ -8,8 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from lightning_cosmos import internals
-from lightning_cosmos.callbacks.every_n import ScopedCallback
-from lightning_cosmos.callbacks.lookup import callbacks_of
+from lightning_cosmos.callbacks.every_n import ScopedCallback, callbacks_of
 from lightning_cosmos.checkpoints.format import EMA_KEY
 from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.errors import log, require

@@ -1,7 +1,6 @@
+import io
 import math
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -109,9 +108,7 @@ class SamplePreview(EveryN):
             uploads.put(f"{stem}.txt", "".join(f"{' '.join(caption.split())}\n" for caption in captions).encode())
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):
-                with tempfile.TemporaryDirectory() as folder:
-                    Path(folder, "samples.gif").write_bytes(gif)
-                    logger.log_video("samples", [f"{folder}/samples.gif"], iteration, format=["gif"])
+                logger.log_video("samples", [io.BytesIO(gif)], iteration, format=["gif"])
 
 
 def tile(clips: Tensor) -> Tensor:

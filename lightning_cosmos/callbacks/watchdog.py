@@ -11,8 +11,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_cosmos.callbacks.every_n import ScopedCallback
-from lightning_cosmos.callbacks.lookup import callbacks_of
+from lightning_cosmos.callbacks.every_n import ScopedCallback, callbacks_of
 from lightning_cosmos.errors import require
 
 EXIT_CODE = 124  # as timeout(1)

@@ -11,8 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_cosmos.callbacks.every_n import EveryN
-from lightning_cosmos.callbacks.lookup import callbacks_of
+from lightning_cosmos.callbacks.every_n import EveryN, callbacks_of
 from lightning_cosmos.checkpoints.ranks import Ranks
 
 _STATE_KEY = "cosmos_windows"
@@ -120,8 +119,8 @@ class Window(Metric):
     def _rows(self) -> dict[str, list[float]]:
         return dict(zip(self._series, self.sums.tolist(), strict=True))
 
-    def restore(self, totals: Mapping[str, Sequence[float]]) -> None:
-        rows = {**self._rows(), **totals}
+    def restore(self, rows: Mapping[str, Sequence[float]], order: Iterable[str] = ()) -> None:
+        rows = {**dict.fromkeys(order, Total()), **self._rows(), **rows}
         self._series, self.sums = list(rows), self.sums.new_tensor(list(rows.values())).view(-1, 3)
 
     def compute(self) -> dict[str, Total]:
@@ -137,9 +136,9 @@ class Window(Metric):
         self.update()  # or an empty window would be warned about
         self.read()
         if across_ranks(trainer, [len(self._series) - self._agreed])[0]:
-            rows, names = self._rows(), sorted(set().union(*Ranks.of(trainer).each(lambda: self._series)))
-            self._series, self._agreed, self.sums = [], len(names), self.sums[:0]
-            self.restore({name: rows.get(name, Total()) for name in names})
+            names = sorted(set().union(*Ranks.of(trainer).each(lambda: self._series)))
+            self.restore({}, names)
+            self._agreed = len(names)
 
         def summed(sums: Tensor, group: Any) -> list[Tensor]:
             return [sums.new_tensor(across_ranks(trainer, sums.flatten().tolist())).view(-1, 3)]

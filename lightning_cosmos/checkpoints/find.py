@@ -11,11 +11,10 @@ from lightning_cosmos import storage
 from lightning_cosmos.checkpoints.format import DamagedCheckpoint, verify_download, verify_file
 from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.checkpoints.shards import CHECKSUMS_FILE, META_FILE, shard_file
-from lightning_cosmos.errors import CosmosError, RunError, brief, log
-from lightning_cosmos.storage.background import within
-from lightning_cosmos.storage.redaction import redact
+from lightning_cosmos.errors import RunError, explained, log
 
 FOLDER = "checkpoints"
+UNKNOWN_RUN = "it is unknown whether there is a run to resume. Check the address, the credentials and the store."
 _NAME = re.compile(r"iter_(\d{9,})(\.ckpt)?")
 _LIST_SECONDS = 60.0
 
@@ -51,13 +50,8 @@ def list_checkpoints(*folders: str) -> list[Listed]:
     """The complete ones, newest first; of two for one iteration, that of the earlier folder first."""
     found = []
     for folder in folders:
-        try:
-            found += within(_LIST_SECONDS, lambda folder=folder: _list(folder))  # type: ignore[misc]
-        except Exception as error:
-            raise RunError(
-                f"Cannot list {redact(folder)} ({brief(error)}), so it is unknown whether there is a run to resume. "
-                "Check the address, the credentials and the store, then run again."
-            ) from error
+        with explained(RunError, f"Cannot list {storage.redact(folder)}", UNKNOWN_RUN):
+            found += storage.within(_LIST_SECONDS, lambda folder=folder: _list(folder))  # type: ignore[misc]
     return sorted((entry for entry in found if entry.complete), key=lambda entry: -entry.iteration)
 
 
@@ -92,17 +86,14 @@ def newest_good(folders: Sequence[str], ranks: Ranks, *, download: bool = False)
     damaged: list[str] = []
     for entry in ranks.first(lambda: list_checkpoints(*folders)):
         try:
-            verify(entry.path, ranks, download=download)
+            # Unreadable is not damaged: falling back would throw away good work.
+            with explained(RunError, f"Cannot read {entry.path}", "Check the store and run again."):
+                verify(entry.path, ranks, download=download)
+            return entry.path
         except DamagedCheckpoint as error:
             damaged.append(entry.path)
             if ranks.rank == 0:
                 log.warning(f"skipping a damaged checkpoint: {error}.")
-        except CosmosError:
-            raise
-        except Exception as error:  # unreadable is not damaged: falling back would throw away good work
-            raise RunError(f"Cannot read {entry.path} ({brief(error)}). Check the store and run again.") from error
-        else:
-            return entry.path
     if damaged:
         raise RunError(
             f"All {len(damaged)} checkpoint(s) in {folders[0]} are damaged, and starting over would lose the run. "

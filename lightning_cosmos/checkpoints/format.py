@@ -32,10 +32,6 @@ class DamagedCheckpoint(RunError):
     """The bytes are there to be read, and they are wrong."""
 
 
-def _no_progress() -> None:
-    pass
-
-
 class _SealingWriter:
     """Holds back the last two bytes, which are the length of the zip's comment."""
 
@@ -81,7 +77,7 @@ class _SealingWriter:
         self._file.write(b"lightning_cosmos crc32=%08x" % self.crc)
 
 
-def write_file(content: Any, location: str, progress: Progress = _no_progress) -> int:
+def write_file(content: Any, location: str, progress: Progress = lambda: None) -> int:
     """Write atomically, read back, and return the checksum."""
 
     def check(written: str) -> None:
@@ -96,7 +92,7 @@ def write_file(content: Any, location: str, progress: Progress = _no_progress) -
     return writer.crc
 
 
-def verify_file(location: str, progress: Progress = _no_progress, *, copy: str | None = None) -> int | None:
+def verify_file(location: str, progress: Progress = lambda: None, *, copy: str | None = None) -> int | None:
     """Raise DamagedCheckpoint unless the file is whole. Returns its checksum, or None if others wrote it."""
     with storage.open_read(copy or location) as file:
         body = max(0, file.seek(0, os.SEEK_END) - _SEAL_BYTES)

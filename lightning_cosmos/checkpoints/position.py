@@ -6,14 +6,15 @@ epoch is shuffled again from the generators that it began with, and its trained 
 
 import copy
 import math
+import random
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 from lightning.pytorch import Trainer
 
 from lightning_cosmos import internals
-from lightning_cosmos.checkpoints import rng
 from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.errors import log
 
@@ -77,7 +78,7 @@ class Position:
         self._epoch_closed = True
 
     def _capture(self) -> dict[str, Any]:
-        return rng.capture(self._trainer.strategy.root_device)
+        return _rng_state(self._trainer.strategy.root_device)
 
     def _now(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -127,9 +128,9 @@ class Position:
         if trainer.is_global_zero:
             log.info(f"Reading past the {epoch['done']} batch(es) of this epoch that are trained already")
         self._epoch_rng = dict(epoch["rng_states"][trainer.global_rank])
-        rng.restore(self._epoch_rng["opened"], trainer.strategy.root_device)
+        _set_rng_state(self._epoch_rng["opened"], trainer.strategy.root_device)
         batches = internals.reopen_epoch(trainer, epoch["done"])
-        rng.restore(self._epoch_rng["first_batch"], trainer.strategy.root_device)
+        _set_rng_state(self._epoch_rng["first_batch"], trainer.strategy.root_device)
         for _ in range(epoch["done"]):
             next(batches, None)  # not a `for` over it, which would shuffle once more
             self._while_skipping()
@@ -139,5 +140,20 @@ class Position:
 
     def _restore_generators(self) -> None:
         if self._loaded_rng is not None:
-            rng.restore(self._loaded_rng, self._trainer.strategy.root_device)
+            _set_rng_state(self._loaded_rng, self._trainer.strategy.root_device)
             self._loaded_rng = None
+
+
+def _rng_state(device: torch.device) -> dict[str, Any]:
+    """The global generators, as data that a weights-only load accepts."""
+    name, keys, *rest = cast(tuple, np.random.get_state())
+    state = {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": (name, keys.tolist(), *rest)}
+    return {**state, "cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else state
+
+
+def _set_rng_state(state: dict[str, Any], device: torch.device) -> None:
+    torch.set_rng_state(state["torch"].clone())
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    if device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(state["cuda"].clone(), device)

@@ -7,14 +7,13 @@ import torch
 
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints import find
+from lightning_cosmos.checkpoints.io import write_checkpoint
 from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.checkpoints.shards import Share, split
 from lightning_cosmos.checkpoints.staging import HostBuffers
-from lightning_cosmos.checkpoints.write import write_checkpoint
 from lightning_cosmos.contracts import iteration_name
 from lightning_cosmos.errors import RunError, log
 from lightning_cosmos.storage import uploads
-from lightning_cosmos.storage.background import Background, persist
 
 
 class BackgroundSaver:
@@ -34,17 +33,17 @@ class BackgroundSaver:
         self._ranks = ranks
         self._while_waiting = while_waiting
         self._buffers = HostBuffers()
-        self._pending: Background[None] | None = None
+        self._pending: storage.Background[None] | None = None
 
     def prepare(self, sizes: Iterable[int], device: torch.device) -> None:
         self.wait()
-        self._pending = Background(lambda: self._buffers.reserve(sizes, device), "cosmos-checkpoint")
+        self._pending = storage.Background(lambda: self._buffers.reserve(sizes, device), "cosmos-checkpoint")
 
     def save(self, checkpoint: dict[str, Any], iteration: int, prune: bool = True) -> None:
         """Returns once the state is in host memory. Every rank must call it."""
         self.wait()
         share = self._buffers.stage(split(checkpoint, self._ranks.rank))
-        self._pending = Background(lambda: self._store(share, iteration, prune), "cosmos-checkpoint")
+        self._pending = storage.Background(lambda: self._store(share, iteration, prune), "cosmos-checkpoint")
 
     def wait(self) -> None:
         if (pending := self._pending) is not None:
@@ -86,7 +85,7 @@ class BackgroundSaver:
     def _prune(self, folder: str, iteration: int) -> None:
         keep = self.keep or iteration + 1
         try:
-            persist(lambda _: find.prune(folder, iteration, keep, self.damaged), self.timeout)
+            storage.persist(lambda _: find.prune(folder, iteration, keep, self.damaged), self.timeout)
             if folder == self.folder:
                 find.prune(self.fallback, iteration, 0, self.damaged)
                 self.damaged = ()

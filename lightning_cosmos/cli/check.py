@@ -1,6 +1,5 @@
 """`cosmos check`: what training will use from a folder, and what it will skip."""
 
-import argparse
 import json
 import sys
 from collections import Counter
@@ -9,7 +8,7 @@ from lightning_cosmos import storage
 from lightning_cosmos.cli.plain_parser import PlainParser
 from lightning_cosmos.data.folders.contact_sheet import MAX_FILES, draw_contact_sheet
 from lightning_cosmos.data.folders.index import Entry, FolderIndex, bad_embeddings, scan
-from lightning_cosmos.errors import InputError, brief, printable, require
+from lightning_cosmos.errors import InputError, explained, printable, require
 
 _JSON_FIELDS = ("path", "kind", "frames", "width", "height", "caption")
 _SHEET_FORMATS = {"png": "PNG", "jpg": "JPEG", "jpeg": "JPEG"}
@@ -18,7 +17,16 @@ _CAPTION_CHARACTERS = 60
 
 
 def main(argv: list[str]) -> int:
-    arguments = _parser().parse_args(argv)
+    parser = PlainParser(
+        "check", "Say which files training will use, and why it will skip the others. Exits with 1 if none is usable."
+    )
+    parser.add_argument("folder", metavar="DIR", help="a local folder or a URL such as s3://bucket/clips")
+    parser.add_argument("--frames", type=int, default=1, metavar="N", help="skip clips with fewer frames than this")
+    parser.add_argument("--fps", type=float, metavar="F", help="count frames after resampling to this rate")
+    parser.add_argument("--json", action="store_true", help="print every file as JSON")
+    parser.add_argument("--sheet", metavar="FILE", help=f"draw up to {MAX_FILES} of the files in a .png or .jpg")
+    parser.set_defaults(fps=None, json=False, sheet=None)
+    arguments = parser.parse_args(argv)
     sheet_format = _SHEET_FORMATS.get((arguments.sheet or "").rpartition(".")[2].lower())
     require(arguments.sheet is None or sheet_format, f"--sheet must end in .png or .jpg, not {arguments.sheet!r}")
 
@@ -33,26 +41,11 @@ def main(argv: list[str]) -> int:
         print(printable(f"Warning: {path}: {reason}"), file=sys.stderr)
     if sheet_format and index.usable:
         sheet = draw_contact_sheet(index)
-        try:
-            with storage.open_atomic(arguments.sheet) as file:
-                sheet.save(file, sheet_format)
-        except Exception as error:  # remote stores raise their own types
-            raise InputError(f"cannot write {arguments.sheet} ({brief(error)}); choose another --sheet") from error
+        unwritable = explained(InputError, f"cannot write {arguments.sheet}", "choose another --sheet")
+        with unwritable, storage.open_atomic(arguments.sheet) as file:
+            sheet.save(file, sheet_format)
         print(printable(f"Contact sheet: {arguments.sheet}"), file=sys.stderr)
     return 0 if index.usable else 1
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = PlainParser(
-        "check", "Say which files training will use, and why it will skip the others. Exits with 1 if none is usable."
-    )
-    parser.add_argument("folder", metavar="DIR", help="a local folder or a URL such as s3://bucket/clips")
-    parser.add_argument("--frames", type=int, default=1, metavar="N", help="skip clips with fewer frames than this")
-    parser.add_argument("--fps", type=float, metavar="F", help="count frames after resampling to this rate")
-    parser.add_argument("--json", action="store_true", help="print every file as JSON")
-    parser.add_argument("--sheet", metavar="FILE", help=f"draw up to {MAX_FILES} of the files in a .png or .jpg")
-    parser.set_defaults(fps=None, json=False, sheet=None)
-    return parser
 
 
 def _report(index: FolderIndex) -> list[str]:

@@ -1,5 +1,5 @@
 from lightning_cosmos.cli.config_help import answer_help
-from lightning_cosmos.runs.training import fit_run
+from lightning_cosmos.runs.jobs import fit_run
 
 _NOTES = "Train a model. Running the same command again resumes it. For example: cosmos fit --config quickstart"
 

@@ -1,5 +1,6 @@
 """Picks the command, and turns a user's mistake into a few lines."""
 
+import atexit
 import difflib
 import gc
 import importlib
@@ -86,6 +87,7 @@ def main(argv: list[str] | None = None) -> int:
         module = importlib.import_module(f"lightning_cosmos.cli.{command}")
         if argv is None:  # the imports made a million objects that live for ever; not searching them saves seconds
             gc.freeze()
+            atexit.register(gc.unfreeze)  # or Triton reports them as leaks
         return module.main(rest) or 0
     except (KeyboardInterrupt, SystemExit) as stop:  # Lightning turns the first into the second, with code 1
         if isinstance(stop, SystemExit) and not isinstance(stop.__context__, KeyboardInterrupt):

@@ -1,7 +1,7 @@
 import os
 
 from lightning_cosmos.cli.plain_parser import PlainParser
-from lightning_cosmos.errors import RunError, brief, require
+from lightning_cosmos.errors import RunError, explained, require
 from lightning_cosmos.storage.redaction import redact
 
 _SUFFIXES = (".png", ".svg", ".pdf")
@@ -21,8 +21,6 @@ def main(argv: list[str]) -> None:
     from lightning_cosmos.loggers.plot import encode_figure, plot_runs
 
     picture = encode_figure(plot_runs(*options.runs), suffix[1:])
-    try:
+    with explained(RunError, f"Cannot write {redact(out)}", "Choose another --out."):
         storage.write_bytes(out, picture)
-    except Exception as error:  # each store has errors of its own
-        raise RunError(f"Cannot write {redact(out)} ({brief(error)}). Choose another --out.") from error
     print(f"Wrote {redact(out)}")

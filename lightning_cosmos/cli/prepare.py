@@ -1,6 +1,6 @@
 from lightning_cosmos.cli.config_help import answer_help
 from lightning_cosmos.cli.plain_parser import PlainParser
-from lightning_cosmos.runs.preparing import prepare_run
+from lightning_cosmos.runs.jobs import prepare_run
 
 _NOTES = (
     "Encode --data.root into --data.cache, with the options that `cosmos fit` will have. Run it again to resume, or "

@@ -1,5 +1,5 @@
 from lightning_cosmos.cli.config_help import answer_help
-from lightning_cosmos.runs.training import validate_run
+from lightning_cosmos.runs.jobs import validate_run
 
 _NOTES = (
     "Validate a run's newest checkpoint, or --ckpt_path, with its EMA weights, and write metrics.eval.jsonl. "

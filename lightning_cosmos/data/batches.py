@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
 from lightning_cosmos import contracts
 from lightning_cosmos.contracts import derive_seed
 from lightning_cosmos.data.source import SampleSource
 from lightning_cosmos.data.stream import Draw, Request, Stream
-from lightning_cosmos.errors import InputError, RunError, brief, listed
+from lightning_cosmos.errors import InputError, RunError, explained, listed
 from lightning_cosmos.storage.reading import UnavailableFile
 
 _MAX_REPLACEMENTS = 20
@@ -50,10 +50,8 @@ class BatchLoader:
         batch: dict[str, Any] = {contracts.SAMPLE_PATH: list(names)}
         batch[contracts.SAMPLE_SEED] = [draw.seed for draw in request.draws]  # a list, so that it stays on the host
         for key in dict.fromkeys(itertools.chain(*rows)):
-            try:
+            with explained(RunError, f"{listed(names)} differ in {key}", "Make them alike."):
                 batch[key] = default_collate([row[key] for row in rows])
-            except (RuntimeError, KeyError) as error:
-                raise RunError(f"{listed(names)} differ in {key} ({brief(error)}). Make them alike.") from error
         marks = {contracts.REPLACED: replaced, contracts.IS_FILLER: request.is_filler}
         return batch | {key: value for key, value in marks.items() if value}
 
@@ -68,14 +66,3 @@ class TrainingBatches(IterableDataset):
         worker = get_worker_info()
         for number in itertools.count(worker.id, worker.num_workers) if worker else itertools.count():
             yield self.loader.load(self.stream.request(number, self.rank))
-
-
-class FixedBatches(Dataset):
-    def __init__(self, loader: BatchLoader, requests: Sequence[Request]) -> None:
-        self.loader, self.requests = loader, requests
-
-    def __len__(self) -> int:
-        return len(self.requests)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return self.loader.load(self.requests[index])

@@ -12,13 +12,12 @@ from datetime import timedelta
 from typing import Any
 
 import safetensors.torch
-from safetensors import SafetensorError
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_cosmos import storage
 from lightning_cosmos.contracts import derive_seed
-from lightning_cosmos.errors import InputError, brief, log, printable, require
+from lightning_cosmos.errors import InputError, explained, log, printable, require
 from lightning_cosmos.storage.reading import UnavailableFile
 
 FORMAT_VERSION = 1
@@ -50,12 +49,10 @@ class TensorCache:
         storage.write_bytes(f"{self.folder}/{name}", data)
 
     def read(self, name: str) -> Tensor:
-        try:
-            return safetensors.torch.load(storage.read_bytes(f"{self.folder}/{name}"))["value"]
-        except (SafetensorError, KeyError) as error:
-            raise InputError(f"{name} is damaged ({brief(error)}); delete it and run `cosmos prepare`") from error
-        except Exception as error:
-            raise UnavailableFile(f"{name} cannot be read ({brief(error)}); check the cache's store") from error
+        with explained(UnavailableFile, f"{name} cannot be read", "check the cache's store"):
+            data = storage.read_bytes(f"{self.folder}/{name}")
+        with explained(InputError, f"{name} is damaged", "delete it and run `cosmos prepare`"):
+            return safetensors.torch.load(data)["value"]
 
     def write_options(self) -> None:
         if storage.exists(f"{self.folder}/{MANIFEST}"):

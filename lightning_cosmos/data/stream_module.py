@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_cosmos import contracts, internals
 from lightning_cosmos.contracts import data_rank, derive_seed
-from lightning_cosmos.data.batches import BatchLoader, FixedBatches, TrainingBatches
+from lightning_cosmos.data.batches import BatchLoader, TrainingBatches
 from lightning_cosmos.data.source import SampleSource
 from lightning_cosmos.data.stream import Cursor, Draw, Request, Stream
 from lightning_cosmos.data.workers import shield_worker
@@ -85,16 +85,11 @@ class StreamDataModule(LightningDataModule):
         held = {b: min(int(len(members[b]) * self.val_fraction), self.max_val_files) for b in sorted(members)}
         self._train = {bucket: members[bucket][count:] for bucket, count in held.items()}
         self._val = {b: members[b][: count if any(held.values()) else self.max_val_files] for b, count in held.items()}
-        lines = [
-            f"{source.name(index)}\0{source.version(index)}" for bucket in self._train.values() for index in bucket
-        ]
+        lines = [f"{source.name(i)}\0{source.version(i)}" for bucket in self._train.values() for i in bucket]
         digest = hashlib.sha256("\n".join(lines).encode(errors="replace")).hexdigest()
         self._contents: dict[str, Any] = {"files": len(lines), "digest": digest}
-        validation = (
-            f"{n} held out for validation"
-            if (n := sum(held.values()))
-            else "none held out, so validation uses training files"
-        )
+        count = sum(held.values())
+        validation = f"{count} held out for validation" if count else "none held out, so validation uses training files"
         self._say(f"Data: {self._summary()} to train on; {validation}")
 
     def _summary(self) -> str:
@@ -111,15 +106,8 @@ class StreamDataModule(LightningDataModule):
 
     def _loader(self, dataset: Any, workers: int, **options: Any) -> DataLoader:
         pin = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
-        return DataLoader(
-            dataset,
-            batch_size=None,
-            num_workers=workers,
-            pin_memory=pin,
-            worker_init_fn=shield_worker,
-            generator=torch.Generator(),  # so that starting a loader does not move the global generator
-            **options,
-        )
+        options |= {"pin_memory": pin, "generator": torch.Generator()}  # or a loader's start moves the global generator
+        return DataLoader(dataset, batch_size=None, num_workers=workers, worker_init_fn=shield_worker, **options)
 
     def train_dataloader(self) -> DataLoader:
         loader, trainer, (rank, ranks) = self._batches(self._train), self.trainer, data_rank(self.trainer)
@@ -153,9 +141,8 @@ class StreamDataModule(LightningDataModule):
             requests += [Request(bucket, draws[n : n + self.batch_size]) for n in range(0, len(draws), self.batch_size)]
         if requests:  # a sharded model needs every rank in every forward pass
             requests += [requests[-1]._replace(is_filler=True)] * (-len(requests) % ranks)
-        batches = FixedBatches(loader, requests)
-        sampler: Any = DistributedSampler(batches, ranks, rank, shuffle=False)
-        return self._loader(batches, min(self.num_workers, len(sampler)), sampler=sampler)
+        sampler: Any = DistributedSampler(requests, ranks, rank, shuffle=False)  # type: ignore[arg-type]
+        return self._loader(requests, min(self.num_workers, len(sampler)), sampler=sampler, collate_fn=loader.load)
 
     def preview_batch(self, count: int) -> dict[str, Any]:
         """The same few samples every time, of the bucket whose name is last: `video` rather than `image`."""

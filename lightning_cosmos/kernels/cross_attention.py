@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_cosmos.kernels.dispatch import ceil_div, fuses, is_hopper, operator
-from lightning_cosmos.kernels.head_norm import EPS, normalise_heads
+from lightning_cosmos.kernels.dispatch import ceil_div, fuses, is_hopper, launched_by, operator
+from lightning_cosmos.kernels.head_norm import normalise_heads
 
 TILE = 64  # of queries and of keys: the fastest of a sweep on an H100
 
@@ -37,25 +37,13 @@ def text_lengths(text_BLE: Tensor) -> Tensor:
     return (places * (text_BLE.any(-1) | text_BLE.requires_grad)).amax(1)
 
 
-def _forward_outputs(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor) -> list[Tensor]:
+@launched_by("cross_attention_triton", "forward")
+def _forward(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor) -> list[Tensor]:
     B, S, H, _ = q.shape
     return [q.new_empty(q.shape), q.new_empty((2, B, H, ceil_div(S, TILE) * TILE), dtype=torch.float32)]
 
 
-@operator("cross_attention", _forward_outputs)
-def _forward(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor) -> list[Tensor]:
-    from lightning_cosmos.kernels.cross_attention_triton import forward
-
-    outputs = _forward_outputs(q, k, v, lengths)
-    forward(q, k, v, lengths, EPS, *outputs)
-    return outputs
-
-
-def _backward_outputs(d_out: Tensor, out: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Tensor) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in (q, k, v)]
-
-
-@operator("cross_attention_backward", _backward_outputs)
+@operator("cross_attention_backward", lambda _, out, q, k, v, *rest: [x.new_empty(x.shape) for x in (q, k, v)])
 def _backward(
     d_out: Tensor, out: Tensor, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, statistics: Tensor
 ) -> list[Tensor]:

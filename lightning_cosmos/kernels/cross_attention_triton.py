@@ -11,6 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lightning_cosmos.kernels.cross_attention import TILE
 from lightning_cosmos.kernels.dispatch import ceil_div
+from lightning_cosmos.kernels.head_norm import EPS
 
 _LN_2 = tl.constexpr(0.6931471805599453)
 
@@ -120,9 +121,10 @@ def _tiled(tensor: Tensor) -> TensorDescriptor:
     return TensorDescriptor(tensor, [B, S, H * E], [*strides, 1], [1, TILE, E])
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, eps: float, out: Tensor, statistics: Tensor) -> None:
+def forward(inputs: tuple, outputs: list[Tensor]) -> None:
+    (q, k, v, lengths), (out, statistics) = inputs, outputs
     (B, L, H, E), padded = k.shape, statistics.shape[3]
-    arguments = (*map(_tiled, (q, k, v)), lengths, _tiled(out), *statistics.unbind(), padded, eps)
+    arguments = (*map(_tiled, (q, k, v)), lengths, _tiled(out), *statistics.unbind(), padded, EPS)
     with torch.cuda.device_of(q):
         _forward[(padded // TILE, H, B)](*arguments, L, E, TILE, num_stages=3)
 

@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_cosmos.kernels import has_triton
-from lightning_cosmos.kernels.dispatch import ceil_div
+from lightning_cosmos.kernels.dispatch import ceil_div, has_triton
 
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 _STEEPEST_GELU = 1.13

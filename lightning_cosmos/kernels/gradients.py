@@ -2,20 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from lightning_cosmos.kernels import has_triton
-
-
-class GradientGroup(Protocol):
-    def measure(self) -> Tensor:
-        """Two float64 values: the sum of squares of the finite entries, and a value above 0 if some are not."""
-
-    def rescale(self, scale: Tensor, zero_nonfinite: Tensor) -> None:
-        """Zero the non-finite entries if `zero_nonfinite` is above 0, then multiply by `scale`, in place."""
+from lightning_cosmos.kernels.dispatch import has_triton
 
 
 class TorchGradients:
@@ -23,6 +14,7 @@ class TorchGradients:
         self.tensors = tensors
 
     def measure(self) -> Tensor:
+        """Two float64 values: the sum of squares of the finite entries, and a value above 0 if some are not."""
         if self.tensors[0].is_cpu or self.tensors[0].is_mps:  # MPS has no float64
             return torch.tensor(measure_on_host([tensor.cpu() for tensor in self.tensors]), dtype=torch.float64)
         raw = torch.stack([_norm(tensor) for tensor in self.tensors])
@@ -30,6 +22,7 @@ class TorchGradients:
         return torch.stack([finite.dot(finite), (~raw.dot(raw).isfinite()).double()])
 
     def rescale(self, scale: Tensor, zero_nonfinite: Tensor) -> None:
+        """Zero the non-finite entries if `zero_nonfinite` is above 0, then multiply by `scale`, in place."""
         if scale.is_cpu:
             rescale_on_host(self.tensors, scale.item(), zero_nonfinite.item() > 0)
             return
@@ -38,7 +31,7 @@ class TorchGradients:
 
 
 def measure_on_host(tensors: Sequence[Tensor]) -> tuple[float, float]:
-    """`GradientGroup.measure` where reading a value costs no wait, so the second pass can be left out."""
+    """`TorchGradients.measure` where reading a value costs no wait, so the second pass can be left out."""
     norm = math.hypot(*[_norm(tensor).item() for tensor in tensors])
     if math.isfinite(norm * norm):
         return norm * norm, 0.0
@@ -64,12 +57,12 @@ def _norm(tensor: Tensor) -> Tensor:
     return torch.linalg.vector_norm(tensor, dtype=torch.float64)  # the square of a finite float32 can overflow
 
 
-def group_gradients(tensors: Sequence[Tensor]) -> list[GradientGroup]:
+def group_gradients(tensors: Sequence[Tensor]) -> list[TorchGradients]:
     """Split real, dense, non-empty tensors into groups that one implementation handles at once."""
     kinds: dict[tuple[int, torch.dtype], list[Tensor]] = {}
     for tensor in tensors:
         kinds.setdefault((tensor.get_device(), tensor.dtype), []).append(tensor)
-    groups: list[GradientGroup] = []
+    groups: list[TorchGradients] = []
     for (_, dtype), members in kinds.items():
         if dtype in (torch.float32, torch.bfloat16, torch.float16) and has_triton(members[0].device):
             from lightning_cosmos.kernels.gradients_triton import TritonGradients

@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lightning_cosmos.kernels.gradients import TorchGradients
+
 _CHUNK = 8192
 _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
@@ -86,7 +88,7 @@ def _chunk_table(sizes: tuple[int, ...], device: torch.device) -> Tensor:
     return _upload(np.stack([tensor, number, length], axis=1).astype(np.int32), device)
 
 
-class TritonGradients:
+class TritonGradients(TorchGradients):
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.tensors = tensors  # keeps the addresses valid
         self.device = tensors[0].device

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_cosmos.kernels.dispatch import ceil_div, fuses, operator, wide
+from lightning_cosmos.kernels.dispatch import ceil_div, fuses, launched_by, wide
 
 EPS = 1e-5
 TOKENS_PER_PROGRAM = 4
@@ -32,33 +32,17 @@ def normalise_heads(packed: Tensor, weights: Tensor, rope: Tensor | None = None)
     return FusedHeadNorm.apply(packed, weights, rope) if fuses(packed) else normalise_heads_torch(packed, weights, rope)
 
 
-def _forward_outputs(packed: Tensor, weights: Tensor, rope: Tensor | None) -> list[Tensor]:
+@launched_by("head_norm_triton", "forward")
+def _forward(packed: Tensor, weights: Tensor, rope: Tensor | None) -> list[Tensor]:
     B, S, _, H, E = packed.shape
     return [packed.new_empty((B, S, H, E)) for _ in range(weights.shape[0])]
 
 
-@operator("head_norm", _forward_outputs)
-def _forward(packed: Tensor, weights: Tensor, rope: Tensor | None) -> list[Tensor]:
-    from lightning_cosmos.kernels.head_norm_triton import forward
-
-    outputs = _forward_outputs(packed, weights, rope)
-    forward(packed, weights, rope, outputs, EPS, TOKENS_PER_PROGRAM)
-    return outputs
-
-
-def _backward_outputs(d_parts: list[Tensor], packed: Tensor, weights: Tensor, rope: Tensor | None) -> list[Tensor]:
+@launched_by("head_norm_triton", "backward")
+def _backward(d_parts: list[Tensor], packed: Tensor, weights: Tensor, rope: Tensor | None) -> list[Tensor]:
     programs = packed.shape[0] * ceil_div(packed.shape[1], TOKENS_PER_PROGRAM)
     partial = packed.new_empty((weights.shape[0], programs, weights.shape[1]), dtype=torch.float32)
     return [packed.new_empty(packed.shape), partial]
-
-
-@operator("head_norm_backward", _backward_outputs)
-def _backward(d_parts: list[Tensor], packed: Tensor, weights: Tensor, rope: Tensor | None) -> list[Tensor]:
-    from lightning_cosmos.kernels.head_norm_triton import backward
-
-    d_packed, partial = _backward_outputs(d_parts, packed, weights, rope)
-    backward(d_parts, packed, weights, rope, d_packed, partial, EPS, TOKENS_PER_PROGRAM)
-    return [d_packed, partial]
 
 
 class FusedHeadNorm(torch.autograd.Function):

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lightning_cosmos.kernels.dispatch import ceil_div, power_of_two
+from lightning_cosmos.kernels.dispatch import ceil_div, dense, power_of_two
+from lightning_cosmos.kernels.head_norm import EPS, TOKENS_PER_PROGRAM
 
 
 @triton.jit
@@ -78,35 +79,25 @@ def _backward(
         tl.store(sums + HALF, tl.sum(d_weight_2, 0, keep_dims=True), channels < HALF)
 
 
-def _launch(packed: Tensor, run: int) -> tuple[tuple[int, int], dict[str, int]]:
-    B, S, P, H, E = packed.shape
+def _launch(packed: Tensor) -> tuple[tuple[int, int], dict[str, int]]:
+    (B, S, P, H, E), run = packed.shape, TOKENS_PER_PROGRAM
     heads, half = power_of_two(H), power_of_two(E // 2)
     sizes = {"PARTS": P, "RUN": run, "HEADS": H, "HALF": E // 2, "HEAD_BLOCK": heads, "HALF_BLOCK": half}
     return (ceil_div(S, run), B), {**sizes, "num_warps": min(16, max(1, heads * half // 256))}
 
 
-def forward(packed: Tensor, weights: Tensor, rope: Tensor | None, outputs: list[Tensor], eps: float, run: int) -> None:
-    grid, options = _launch(packed, run)
-    inputs = (packed.contiguous(), weights.contiguous(), None if rope is None else rope.contiguous())
-    with torch.cuda.device_of(packed):
+def forward(inputs: tuple, outputs: list[Tensor]) -> None:
+    (grid, options), inputs = _launch(inputs[0]), dense(inputs)
+    with torch.cuda.device_of(inputs[0]):
         for part, out in enumerate(outputs):
-            _forward[grid](*inputs, out, packed.shape[1], eps, PART=part, **options)
+            _forward[grid](*inputs, out, out.shape[1], EPS, PART=part, **options)
 
 
-def backward(
-    d_parts: list[Tensor],
-    packed: Tensor,
-    weights: Tensor,
-    rope: Tensor | None,
-    d_packed: Tensor,
-    partial: Tensor,
-    eps: float,
-    run: int,
-) -> None:
-    grid, options = _launch(packed, run)
-    rest = (packed.contiguous(), weights.contiguous(), None if rope is None else rope.contiguous(), d_packed, partial)
+def backward(inputs: tuple, outputs: list[Tensor]) -> None:
+    d_parts, packed, weights, rope = inputs
+    (grid, options), rest = _launch(packed), (*dense((packed, weights, rope)), *outputs)
     with torch.cuda.device_of(packed):
         for part, d_part in enumerate(d_parts):
             d_part = d_part if d_part.stride(3) == 1 else d_part.contiguous()  # attention chooses the other strides
             kind = {"PART": part, "NORMALISED": part < len(weights)}
-            _backward[grid](d_part, *d_part.stride()[:3], *rest, packed.shape[1], eps, **kind, **options)
+            _backward[grid](d_part, *d_part.stride()[:3], *rest, packed.shape[1], EPS, **kind, **options)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_cosmos.kernels.dispatch import fuses, operator, wide
+from lightning_cosmos.kernels.dispatch import fuses, launched_by, wide
 
 EPS = 1e-6
 
@@ -36,40 +36,20 @@ def add_and_modulate(
     return FusedModulation.apply(x, shift, scale, update, gate)
 
 
-def _forward_outputs(
-    x: Tensor, shift: Tensor, scale: Tensor, update: Tensor | None, gate: Tensor | None
-) -> list[Tensor]:
+@launched_by("modulation_triton", "forward")
+def _forward(x: Tensor, shift: Tensor, scale: Tensor, update: Tensor | None, gate: Tensor | None) -> list[Tensor]:
     moments = x.new_empty((*x.shape[:-1], 2), dtype=torch.float32)
     return [x.new_empty(x.shape), moments, *([] if update is None else [x.new_empty(x.shape)])]
 
 
-@operator("modulate", _forward_outputs)
-def _forward(x: Tensor, shift: Tensor, scale: Tensor, update: Tensor | None, gate: Tensor | None) -> list[Tensor]:
-    from lightning_cosmos.kernels.modulation_triton import forward
-
-    outputs = _forward_outputs(x, shift, scale, update, gate)
-    forward(x, shift, scale, update, gate, EPS, *outputs)
-    return outputs
-
-
-def _backward_outputs(
+@launched_by("modulation_triton", "backward")
+def _backward(
     d_out: Tensor, d_sum: Tensor, x: Tensor, moments: Tensor, scale: Tensor, update: Tensor | None, gate: Tensor | None
 ) -> list[Tensor]:
     # A frame's tokens are split so that there are about two programs for each multiprocessor of a large GPU.
     B, T, N, D = x.shape
     partial = x.new_empty((B, T, min(N, max(1, 264 // (B * T))), 2 if update is None else 3, D), dtype=torch.float32)
     return [partial, x.new_empty(x.shape), *([] if update is None else [x.new_empty(x.shape)])]
-
-
-@operator("modulate_backward", _backward_outputs)
-def _backward(
-    d_out: Tensor, d_sum: Tensor, x: Tensor, moments: Tensor, scale: Tensor, update: Tensor | None, gate: Tensor | None
-) -> list[Tensor]:
-    from lightning_cosmos.kernels.modulation_triton import backward
-
-    outputs = _backward_outputs(d_out, d_sum, x, moments, scale, update, gate)
-    backward(d_out, d_sum, x, moments, scale, update, gate, *outputs)
-    return outputs
 
 
 class FusedModulation(torch.autograd.Function):

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lightning_cosmos.kernels.dispatch import ceil_div, power_of_two
+from lightning_cosmos.kernels.dispatch import ceil_div, dense, power_of_two
+from lightning_cosmos.kernels.modulation import EPS
 
 _FORWARD_TOKENS = 4
 
@@ -81,41 +82,16 @@ def _options(x: Tensor, update: Tensor | None) -> dict[str, int]:
     return {"D": x.shape[-1], "BLOCK": block, "ADD": update is not None, "num_warps": min(16, max(1, block // 256))}
 
 
-def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
-    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
-
-
-def forward(
-    x: Tensor,
-    shift: Tensor,
-    scale: Tensor,
-    update: Tensor | None,
-    gate: Tensor | None,
-    eps: float,
-    out: Tensor,
-    moments: Tensor,
-    total: Tensor | None = None,
-) -> None:
-    B, T, N, _ = x.shape
-    inputs = _dense(x, shift, scale, update, gate)
+def forward(inputs: tuple, outputs: list[Tensor]) -> None:
+    (x, _, _, update, _), (B, T, N, _) = inputs, inputs[0].shape
+    out, moments, total, *_ = (*outputs, None)
     with torch.cuda.device_of(x):
         grid = (ceil_div(N, _FORWARD_TOKENS), B * T)
-        _forward[grid](*inputs, out, moments, total, N, _FORWARD_TOKENS, eps, **_options(x, update))
+        _forward[grid](*dense(inputs), out, moments, total, N, _FORWARD_TOKENS, EPS, **_options(x, update))
 
 
-def backward(
-    d_out: Tensor,
-    d_sum: Tensor,
-    x: Tensor,
-    moments: Tensor,
-    scale: Tensor,
-    update: Tensor | None,
-    gate: Tensor | None,
-    partial: Tensor,
-    d_x: Tensor,
-    d_update: Tensor | None = None,
-) -> None:
+def backward(inputs: tuple, outputs: list[Tensor]) -> None:
+    (_, _, x, _, _, update, _), (partial, d_x, d_update, *_) = inputs, (*outputs, None)
     (B, T, N, _), runs = x.shape, partial.shape[2]
-    inputs = _dense(d_out, d_sum, x, moments, scale, update, gate)
     with torch.cuda.device_of(x):
-        _backward[(runs, B * T)](*inputs, partial, d_x, d_update, N, ceil_div(N, runs), **_options(x, update))
+        _backward[(runs, B * T)](*dense(inputs), partial, d_x, d_update, N, ceil_div(N, runs), **_options(x, update))

@@ -25,8 +25,6 @@ from lightning_cosmos.loggers.rows import (
     to_json,
 )
 from lightning_cosmos.storage import uploads
-from lightning_cosmos.storage.background import within
-from lightning_cosmos.storage.redaction import redact
 
 _ROWS_PER_PART = 32
 _MAX_UNWRITTEN_ROWS = 10_000
@@ -83,9 +81,9 @@ class _RemoteFile:
 
     def history(self) -> list[Row]:
         try:
-            rows = within(_STORE_SECONDS, lambda: read_rows(self.url))
+            rows = storage.within(_STORE_SECONDS, lambda: read_rows(self.url))
         except Exception as error:
-            log.warning(f"cannot read {redact(self.url)} ({brief(error)}). New rows will be stored beside it.")
+            log.warning(f"cannot read {storage.redact(self.url)} ({brief(error)}). New rows will be stored beside it.")
             return []
         self.history_known = True
         return rows
@@ -113,9 +111,9 @@ class _RemoteFile:
             # Listed now, so that a deletion that is slow to run cannot take newer parts with it.
             with suppress(Exception):
                 folder = parts_folder(self.url)
-                names = within(_STORE_SECONDS, lambda: storage.list_names(folder))
+                names = storage.within(_STORE_SECONDS, lambda: storage.list_names(folder))
                 for name in names:
-                    within(_STORE_SECONDS, lambda name=name: storage.remove(storage.join(folder, name)))  # type: ignore[misc]
+                    storage.within(_STORE_SECONDS, lambda name=name: storage.remove(storage.join(folder, name)))  # type: ignore[misc]
 
 
 class JSONLLogger(Logger):
@@ -133,6 +131,8 @@ class JSONLLogger(Logger):
             logger.log_metrics({"loss": 0.5}, step=1)
     """
 
+    name = version = ""
+
     def __init__(self, save_dir: str | os.PathLike[str]) -> None:
         super().__init__()
         self._save_dir = storage.normalize(save_dir)
@@ -146,20 +146,10 @@ class JSONLLogger(Logger):
         self._remote = None if storage.is_local(self._save_dir) else _RemoteFile(self._location)
 
     @property
-    def name(self) -> str:
-        return ""
-
-    @property
-    def version(self) -> str:
-        return ""
-
-    @property
     def save_dir(self) -> str:
         return self._save_dir
 
-    @property
-    def log_dir(self) -> str:
-        return self._save_dir
+    log_dir = save_dir
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """The file holds metrics only."""
@@ -190,7 +180,9 @@ class JSONLLogger(Logger):
                 stem = self._location.removesuffix(".jsonl")
                 aside = f"{stem}.before-{time.strftime('%Y%m%d-%H%M%S')}.jsonl"
                 uploads.put(aside, encode(rows))
-                log.warning(f"this run starts at step 0, so the rows of an earlier one move to {redact(aside)}.")
+                log.warning(
+                    f"this run starts at step 0, so the rows of an earlier one move to {storage.redact(aside)}."
+                )
                 kept = self._own_step_0
             self._file = _LocalFile(path, kept)
         except OSError as error:

@@ -5,18 +5,18 @@ import math
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+import matplotlib
 import numpy as np
+from matplotlib import font_manager, ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from lightning_cosmos import storage
-from lightning_cosmos.errors import CosmosError, RunError, brief, log, printable, require
+from lightning_cosmos.errors import RunError, explained, log, printable, require
 from lightning_cosmos.loggers.rows import STEP, TRAIN_FILE, Row, load_metrics
-from lightning_cosmos.storage.redaction import redact
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#6f4e9c", "#444444")
 _DASHES = ("-", "--", ":", "-.")
@@ -76,7 +76,7 @@ class _Run(NamedTuple):
         return any(self.series(key)[0].size for key in panel.keys) or bool(self.unstable_steps(panel).size)
 
 
-def plot_runs(*runs: storage.Location) -> "Figure":
+def plot_runs(*runs: storage.Location) -> Figure:
     """Losses, gradient norm, learning rate, speed and memory, with a colour for each run and unstable windows marked.
 
     A run is a folder that holds `metrics.jsonl`; it may be live, or on S3. Panels that no run has are left out.
@@ -85,11 +85,9 @@ def plot_runs(*runs: storage.Location) -> "Figure":
 
         plot_runs("runs/before", "runs/after").savefig("comparison.png")
     """
-    from matplotlib.figure import Figure
-
     require(runs, "There is nothing to plot. Give one or more run folders.")
     require(not isinstance(runs[0], list | tuple), "Give the runs one by one: plot_runs(*runs).")
-    folders = list(dict.fromkeys(_folder(run) for run in runs))
+    folders = list(dict.fromkeys(storage.normalize(run).removesuffix(f"/{TRAIN_FILE}") for run in runs))
     loaded = [
         _Run(name, _read(folder), {"color": _COLOURS[n % len(_COLOURS)], "linestyle": _DASHES[n // len(_COLOURS) % 4]})
         for n, (name, folder) in enumerate(zip(_short_names(folders), folders, strict=True))
@@ -97,8 +95,8 @@ def plot_runs(*runs: storage.Location) -> "Figure":
     panels = [panel for panel in _PANELS if any(run.shows_in(panel) for run in loaded)]
     require(
         panels,
-        f"There are no curves in {', '.join(redact(folders))} yet. Give the folder that holds {TRAIN_FILE}, once its "
-        "run has logged with callbacks such as LossRecord (every trainer.log_every_n_steps).",
+        f"There are no curves in {', '.join(storage.redact(folders))} yet. Give the folder that holds "
+        f"{TRAIN_FILE}, once its run has logged with callbacks such as LossRecord.",
     )
 
     columns = 4 if len(panels) in (7, 8) else 2 if len(panels) <= 4 else 3
@@ -121,9 +119,7 @@ def plot_runs(*runs: storage.Location) -> "Figure":
     return figure
 
 
-def encode_figure(figure: "Figure", file_format: str) -> bytes:
-    import matplotlib
-
+def encode_figure(figure: Figure, file_format: str) -> bytes:
     output = io.BytesIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():  # text stays text
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")  # said once already
@@ -131,22 +127,14 @@ def encode_figure(figure: "Figure", file_format: str) -> bytes:
     return output.getvalue()
 
 
-def _folder(run: storage.Location) -> str:
-    return storage.parent(run) if storage.name(run) == TRAIN_FILE else storage.normalize(run)
-
-
 def _read(folder: str) -> list[Row]:
-    try:
+    with explained(RunError, f"Cannot read {storage.redact(folder)}", "Check the address and credentials."):
         return load_metrics(folder)
-    except CosmosError:
-        raise
-    except Exception as error:  # each store has errors of its own
-        raise RunError(f"Cannot read {redact(folder)} ({brief(error)}). Check the address and credentials.") from error
 
 
 def _short_names(folders: Sequence[str]) -> list[str]:
     """For each folder, the fewest trailing parts that no other one ends in."""
-    paths = [redact(folder).split("/") for folder in folders]
+    paths = [storage.redact(folder).split("/") for folder in folders]
     names = []
     for path in paths:
         endings = (path[-depth:] for depth in range(1, len(path)))
@@ -156,7 +144,7 @@ def _short_names(folders: Sequence[str]) -> list[str]:
     return names
 
 
-def _decorate(axes: "Axes", title: str) -> None:
+def _decorate(axes: Axes, title: str) -> None:
     axes.set_facecolor("white")
     axes.set_title(title, loc="left", fontsize=10.5, fontweight="bold", color=_INK, pad=8)
     axes.spines[["top", "right", "left"]].set_visible(False)
@@ -165,9 +153,7 @@ def _decorate(axes: "Axes", title: str) -> None:
     axes.set_axisbelow(True)
 
 
-def _draw_curves(axes: "Axes", panel: _Panel, runs: Sequence[_Run]) -> None:
-    from matplotlib import ticker
-
+def _draw_curves(axes: Axes, panel: _Panel, runs: Sequence[_Run]) -> None:
     drawn = []
     for run in runs:
         steps, values = run.series(panel.keys[0])
@@ -203,7 +189,7 @@ def _running_mean(values: np.ndarray, reach: int) -> np.ndarray:
     return np.convolve(values, window, "same") / np.convolve(np.ones_like(values), window, "same")
 
 
-def _draw_phases(axes: "Axes", runs: Sequence[_Run]) -> None:
+def _draw_phases(axes: Axes, runs: Sequence[_Run]) -> None:
     thickness = 0.7 / len(runs)
     for number, run in enumerate(runs):
         # Medians, because the first window includes compilation.
@@ -219,9 +205,7 @@ def _draw_phases(axes: "Axes", runs: Sequence[_Run]) -> None:
     axes.grid(axis="x", color=_RULE)
 
 
-def _add_legend(figure: "Figure", runs: Sequence[_Run], panels: Sequence[_Panel]) -> None:
-    from matplotlib.lines import Line2D
-
+def _add_legend(figure: Figure, runs: Sequence[_Run], panels: Sequence[_Panel]) -> None:
     handles = [Line2D([], [], linewidth=2.5, **run.style) for run in runs]
     labels = [run.name if any(map(run.shows_in, panels)) else f"{run.name} (no curves yet)" for run in runs]
     if any(run.unstable_steps(panel).size for run in runs for panel in panels):
@@ -239,8 +223,6 @@ def _add_legend(figure: "Figure", runs: Sequence[_Run], panels: Sequence[_Panel]
 
 def _fonts_for(text: str) -> list[str]:
     """Our font, and installed ones for the characters that it lacks."""
-    from matplotlib import font_manager
-
     families, missing = [], set(map(ord, text))
     installed = sorted({font.name for font in font_manager.fontManager.ttflist if "Last Resort" not in font.name})
     for family in (_FONT, *installed):

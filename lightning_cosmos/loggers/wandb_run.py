@@ -1,21 +1,23 @@
 import netrc
 import os
+import tempfile
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Literal
 from urllib.parse import urlparse
 
+import yaml
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_cosmos import internals, storage
 from lightning_cosmos.errors import brief, log, require
+from lightning_cosmos.loggers.rows import EVAL_FILE, STEP, load_metrics
 from lightning_cosmos.storage import uploads
-from lightning_cosmos.storage.background import within
-from lightning_cosmos.storage.redaction import redact
 
 ID_FILE = "wandb_id.txt"
+_OURS = {"self", "save_dir", "dir", "config_exclude_keys", "config_include_keys", "anonymous", "tensorboard"}
 
 
 class WandbRunLogger(WandbLogger):
@@ -61,6 +63,7 @@ class WandbRunLogger(WandbLogger):
         monitor_gym: bool | None = None,
         save_code: bool | None = None,
     ) -> None:
+        given = dict(locals())
         require(sum(map(bool, (resume, fork_from, resume_from))) < 2, "Set one of resume, fork_from and resume_from.")
         require(not (config_exclude_keys and config_include_keys), "Set config_exclude_keys or config_include_keys.")
         require(dir is None or storage.is_local(dir), f"W&B's dir must be a local folder, not {dir}; use save_dir.")
@@ -69,26 +72,9 @@ class WandbRunLogger(WandbLogger):
         self.local_folder = storage.normalize(dir) if dir else local
         self.config_keys = (config_include_keys, config_exclude_keys or [])
         self.anonymous = anonymous
-        options = {
-            "project": project or os.environ.get("WANDB_PROJECT", "lightning_cosmos"),
-            "entity": entity,
-            "name": name,
-            "group": group,
-            "job_type": job_type,
-            "tags": tags,
-            "notes": notes,
-            "id": id,
-            "mode": mode,
-            "resume": resume,
-            "fork_from": fork_from,
-            "resume_from": resume_from,
-            "allow_val_change": allow_val_change,
-            "force": force,
-            "sync_tensorboard": sync_tensorboard or tensorboard,
-            "monitor_gym": monitor_gym,
-            "save_code": save_code,
-        }
-        self.options: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
+        self.options: dict[str, Any] = {name: given[name] for name in given.keys() - _OURS if given[name] is not None}
+        self.options["project"] = project or os.environ.get("WANDB_PROJECT", "lightning_cosmos")
+        self.options |= {"sync_tensorboard": True} if tensorboard else {}
         self._reset()
 
     def _reset(self) -> None:
@@ -110,7 +96,7 @@ class WandbRunLogger(WandbLogger):
 
     def _stored_id(self) -> str | None:
         try:
-            return within(20, lambda: storage.read_bytes(f"{self.run_folder}/{ID_FILE}")).decode().strip()
+            return storage.within(20, lambda: storage.read_bytes(f"{self.run_folder}/{ID_FILE}")).decode().strip()
         except FileNotFoundError:
             return None
         except Exception as error:
@@ -157,7 +143,9 @@ class WandbRunLogger(WandbLogger):
     def log_hyperparams(self, params: Any) -> None:
         include, exclude = self.config_keys
         items = (params if isinstance(params, Mapping) else vars(params)).items()
-        super().log_hyperparams(redact({k: v for k, v in items if k not in exclude and (not include or k in include)}))
+        super().log_hyperparams(
+            storage.redact({k: v for k, v in items if k not in exclude and (not include or k in include)})
+        )
 
     @rank_zero_only
     def finalize(self, status: str) -> None:
@@ -166,6 +154,39 @@ class WandbRunLogger(WandbLogger):
             self._run.finish(exit_code=int(status == "failed"))
             self._reset()
             uploads.flush()
+
+
+def upload_run(
+    run: storage.Location,
+    *,
+    project: str | None = None,
+    entity: str | None = None,
+    train: bool = True,
+    eval: bool = True,
+) -> int:
+    """Replay a run folder's config and metrics into a new W&B run. Returns the number of rows sent.
+
+    Of `metrics.eval.jsonl` only keys with a slash go up, `a/b` as `evals/a.b`.
+    """
+    rows = [(row.pop(STEP), row) for row in load_metrics(run)] if train else []
+    for row in load_metrics(run, filename=EVAL_FILE) if eval else []:
+        rows.append((row[STEP], {f"evals/{key.replace('/', '.')}": value for key, value in row.items() if "/" in key}))
+    require(rows, f"{run} has no metrics to upload. Give a run folder that holds metrics.jsonl or {EVAL_FILE}.")
+    config = {}
+    for file, prefix in (("config.yaml", ""), ("job_env.yaml", "JOB_INFO/")):
+        with suppress(FileNotFoundError):
+            values = yaml.safe_load(storage.read_bytes(storage.join(run, file))) or {}
+            config.update({f"{prefix}{key}": value for key, value in values.items()})
+    files = storage.normalize(run) if storage.is_local(run) else str(storage.cache_dir("wandb", run))
+    with tempfile.TemporaryDirectory() as id_folder:  # not the run's own id: it may have these steps already
+        logger = WandbRunLogger(id_folder, dir=files, project=project, entity=entity, name=storage.name(run))
+        try:
+            logger.log_hyperparams(config)
+            for step, row in rows:
+                logger.log_metrics({k: v for k, v in row.items() if v is not None and k != "created_at"}, step)
+        finally:
+            logger.finalize("success")
+    return len(rows)
 
 
 def _has_api_key(settings: Any) -> bool:

@@ -3,17 +3,16 @@
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
 
+import av
 import numpy as np
+from av import Packet, VideoFrame, VideoStream
+from av.container import InputContainer
+from av.stream import Discard, Disposition
 
 from lightning_cosmos.media.pictures import MAX_PIXELS, TOO_MANY_PIXELS, check_pixels
 from lightning_cosmos.media.timeline import Timeline
 from lightning_cosmos.storage.reading import Source, UnreadableFile
-
-if TYPE_CHECKING:
-    from av import Packet, VideoFrame, VideoStream
-    from av.container import InputContainer
 
 REENCODE = "copy it again, or re-encode it with `ffmpeg -i IN OUT.mp4`"
 
@@ -30,18 +29,13 @@ _DEFAULT_FPS = 25.0
 
 @contextmanager
 def decoding_errors() -> Iterator[None]:
-    import av
-
     try:
         yield
     except av.FFmpegError as error:
         raise UnreadableFile(f"the video is damaged ({error.strerror}); {REENCODE}") from error
 
 
-def open_video(source: Source) -> tuple["InputContainer", "VideoStream"]:
-    import av
-    from av.stream import Discard, Disposition
-
+def open_video(source: Source) -> tuple[InputContainer, VideoStream]:
     source.seek(0)
     try:
         container = av.open(source, "r", options=_OPEN_OPTIONS, metadata_errors="replace")
@@ -62,10 +56,8 @@ def open_video(source: Source) -> tuple["InputContainer", "VideoStream"]:
     return container, video
 
 
-def packets(container: "InputContainer", video: "VideoStream") -> Iterator["Packet"]:
+def packets(container: InputContainer, video: VideoStream) -> Iterator[Packet]:
     """The packets with data, up to where a file that was cut short ends."""
-    import av
-
     # PyAV ends with an IndexError if a stream has appeared midway, as they do in broadcast recordings.
     with suppress(av.InvalidDataError, IndexError):
         for packet in container.demux(video):
@@ -123,10 +115,8 @@ def build_timeline(source: Source) -> Timeline:
     return Timeline(seconds, numbers, seek_points, fps, height, width, transpose, flip_rows, flip_columns)
 
 
-def _read_packets(container: "InputContainer", video: "VideoStream") -> tuple[np.ndarray, "VideoFrame", int]:
+def _read_packets(container: InputContainer, video: VideoStream) -> tuple[np.ndarray, VideoFrame, int]:
     """One row a packet, the first frame, and that frame's row."""
-    import av
-
     rows = array("q")
     decoded: list[VideoFrame] = []
     seen_key = False
@@ -165,7 +155,7 @@ def _frame_times(ticks: np.ndarray, tick: float, nominal_fps: float) -> tuple[np
     return seconds, nominal_fps if is_nominal else float(steps / seconds[-1])
 
 
-def _orientation(frame: "VideoFrame") -> tuple[bool, bool, bool]:
+def _orientation(frame: VideoFrame) -> tuple[bool, bool, bool]:
     side_data = frame.side_data.get("DISPLAYMATRIX")
     if side_data is None:
         return False, False, False

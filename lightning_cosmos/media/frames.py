@@ -4,15 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal, Protocol
+from typing import Any, Literal
 
 import numpy as np
 
 from lightning_cosmos.errors import require
-from lightning_cosmos.media.containers import build_timeline
 from lightning_cosmos.media.pictures import Size, image_size, is_still_image, read_image
-from lightning_cosmos.media.timeline import Timeline, recent_timelines
-from lightning_cosmos.media.video import read_video
+from lightning_cosmos.media.timeline import Timeline, timeline_of
 from lightning_cosmos.storage import Location
 from lightning_cosmos.storage.reading import Source, UnreadableFile
 
@@ -30,13 +28,6 @@ class MediaInfo:
     width: int  # as displayed
     height: int
     fps: float  # the average; 0.0 for images
-
-
-class _Timed(Protocol):
-    @property
-    def frames(self) -> int: ...
-    @property
-    def fps(self) -> float: ...
 
 
 def probe(location: Location) -> MediaInfo:
@@ -72,10 +63,12 @@ def read_frames(location: Location, indices: Sequence[int], size: Size | None = 
             raise UnreadableFile(f"has {frames} frames, so no frame {indices[-1]}; if it has changed, start again")
         if timeline is None:
             return read_image(source, size)[None].repeat(len(indices), axis=0)
+        from lightning_cosmos.media.video import read_video  # PyAV loads with the first clip
+
         return read_video(source, timeline, indices, size)
 
 
-def resampled_length(media: _Timed, fps: float | None) -> int:
+def resampled_length(media: Any, fps: float | None) -> int:
     """How many frames a `MediaInfo` or index entry has at `fps`; None keeps its own rate."""
     if fps is None or not media.fps:
         return media.frames
@@ -106,5 +99,5 @@ def _timeline(source: Source) -> Timeline | None:
         raise UnreadableFile("HEIC photos are not supported; export it as JPEG")
     if is_still_image(head):
         return None
-    timeline = recent_timelines.get(source, build_timeline)
+    timeline = timeline_of(source)
     return None if head.startswith(b"GIF8") and len(timeline.seconds) == 1 else timeline

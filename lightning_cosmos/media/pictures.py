@@ -4,15 +4,13 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, TYPE_CHECKING, cast
+from typing import IO, cast
 
 import numpy as np
+from PIL import Image, ImageCms, UnidentifiedImageError
 
-from lightning_cosmos.errors import brief
+from lightning_cosmos.errors import explained
 from lightning_cosmos.storage.reading import Source, UnreadableFile
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 Size = tuple[int, int]  # height, width
 
@@ -44,8 +42,6 @@ def cover(shown: Size, size: Size) -> tuple[Size, int, int]:
 
 def fit(pixels: np.ndarray, size: Size) -> np.ndarray:
     """Resize and crop in one step, so that a very thin picture needs no huge intermediate."""
-    from PIL import Image
-
     rows, columns = pixels.shape[:2]
     if (rows, columns) == size:
         return pixels
@@ -85,27 +81,22 @@ def read_image(source: Source, size: Size | None) -> np.ndarray:
 
 
 @contextmanager
-def _open_image(source: Source) -> Iterator["Image"]:
-    from PIL import Image, UnidentifiedImageError
-
+def _open_image(source: Source) -> Iterator[Image.Image]:
     # MAX_PIXELS is our limit, and Pillow starts warning below it.
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
     source.seek(0)
-    try:
-        with Image.open(cast(IO[bytes], source), formats=_FORMATS) as image:
-            check_pixels(image.height, image.width)
-            yield image
-    except UnreadableFile:
-        raise
-    except Image.DecompressionBombError as error:
-        raise UnreadableFile(f"the image is {TOO_MANY_PIXELS}") from error
-    except UnidentifiedImageError as error:
-        raise UnreadableFile("the image is damaged or of a rare kind; export it again as PNG or JPEG") from error
-    except Exception as error:  # Pillow's readers raise many types for a damaged file
-        raise UnreadableFile(f"the image is damaged ({brief(error)}); copy or export it again") from error
+    with explained(UnreadableFile, "the image is damaged", "copy or export it again"):
+        try:
+            with Image.open(cast(IO[bytes], source), formats=_FORMATS) as image:
+                check_pixels(image.height, image.width)
+                yield image
+        except Image.DecompressionBombError as error:
+            raise UnreadableFile(f"the image is {TOO_MANY_PIXELS}") from error
+        except UnidentifiedImageError as error:
+            raise UnreadableFile("the image is damaged or of a rare kind; export it again as PNG or JPEG") from error
 
 
-def _orientation(image: "Image") -> int:
+def _orientation(image: Image.Image) -> int:
     with suppress(Exception):  # viewers show a photo with broken EXIF data as it is stored
         orientation = image.getexif().get(_EXIF_ORIENTATION, 1)
         if orientation in range(1, 9):
@@ -113,13 +104,11 @@ def _orientation(image: "Image") -> int:
     return 1
 
 
-def _to_rgb(image: "Image") -> np.ndarray:
+def _to_rgb(image: Image.Image) -> np.ndarray:
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
         grey = np.nan_to_num(np.asarray(image, np.float32)) * (255 if image.mode == "F" else 1 / 257)
         return grey.round().clip(0, 255).astype(np.uint8)[..., None].repeat(3, axis=2)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        from PIL import ImageCms
-
         with suppress(ImageCms.PyCMSError):
             srgb = ImageCms.createProfile("sRGB")
             return np.asarray(ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB"))

@@ -4,19 +4,17 @@ import hashlib
 import io
 import os
 import threading
-from collections import OrderedDict
-from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import LRUCache, cached
 
 from lightning_cosmos import storage
 from lightning_cosmos.storage.reading import Source
 
 FORMAT_VERSION = 1
 _MEMORY_BYTES = 64 << 20
-_OVERHEAD_BYTES = 2048
 # Building a table reads the whole file. Past either size, that costs more than loading a saved table.
 _SAVED_FROM_FRAMES = 1000
 _SAVED_FROM_BYTES = 8 << 20
@@ -49,49 +47,24 @@ class Timeline(NamedTuple):
     def row_before(self, frame: int) -> int:
         return max(int(np.searchsorted(self.seek_points[:, 0], frame, side="right")) - 1, 0)
 
-    @property
-    def memory_bytes(self) -> int:
-        return self.seconds.nbytes + self.numbers.nbytes + self.seek_points.nbytes + _OVERHEAD_BYTES
+
+recent_timelines: LRUCache = LRUCache(_MEMORY_BYTES, lambda table: sum(part.nbytes for part in table[:3]) + 2048)
+_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):  # or a loader worker could inherit it held
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-class _RecentTimelines:
-    def __init__(self) -> None:
-        self.clear()
-
-    def clear(self) -> None:
-        self._lock = threading.Lock()
-        self._tables: OrderedDict[tuple[str, str], Timeline] = OrderedDict()
-        self._bytes = 0
-
-    def get(self, source: Source, build: Callable[[Source], Timeline]) -> Timeline:
-        key = (source.location, source.stamp)
-        with self._lock:
-            if key in self._tables:
-                self._tables.move_to_end(key)
-                return self._tables[key]
-        timeline = _load_or_build(source, build)
-        with self._lock:
-            if key not in self._tables:
-                self._tables[key] = timeline
-                self._bytes += timeline.memory_bytes
-            while self._bytes > _MEMORY_BYTES and len(self._tables) > 1:
-                self._bytes -= self._tables.popitem(last=False)[1].memory_bytes
-        return timeline
-
-
-recent_timelines = _RecentTimelines()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=recent_timelines.clear)  # another thread may have held the lock
-
-
-def _load_or_build(source: Source, build: Callable[[Source], Timeline]) -> Timeline:
+@cached(recent_timelines, lambda source: (source.location, source.stamp), _lock)
+def timeline_of(source: Source) -> Timeline:
     name = hashlib.sha256(os.fsencode(source.location)).hexdigest()[:24]
     path = storage.cache_dir("timelines") / f"{name}.npz"
     version = f"{FORMAT_VERSION}-{source.stamp}"
     with suppress(Exception), np.load(io.BytesIO(path.read_bytes())) as saved:  # missing or damaged: build it again
         if saved["version"] == version:
             return Timeline(saved["seconds"], saved["numbers"], saved["seek_points"], *saved["scalars"].item())
-    timeline = build(source)
+    from lightning_cosmos.media.containers import build_timeline  # PyAV loads with the first clip
+
+    timeline = build_timeline(source)
     source.raise_failure()
     if len(timeline.seconds) >= _SAVED_FROM_FRAMES or source.size >= _SAVED_FROM_BYTES:
         seconds, numbers, seek_points, *rest = timeline

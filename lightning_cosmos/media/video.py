@@ -5,18 +5,17 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
+import av
 import numpy as np
+from av import Packet, VideoFrame
+from av.video.reformatter import Interpolation, VideoReformatter
 
 from lightning_cosmos.media.containers import REENCODE, decoding_errors, open_video, packets
 from lightning_cosmos.media.hdr import HLG, PQ, tone_map
 from lightning_cosmos.media.pictures import Size, cover, fit, over_white
 from lightning_cosmos.media.timeline import SeekPoint, Timeline
 from lightning_cosmos.storage.reading import Source, UnreadableFile
-
-if TYPE_CHECKING:
-    from av import Packet, VideoFrame
 
 # Opening an mp4 parses an index as long as the video, so the last few long ones stay open.
 _KEPT_OPEN_FROM_FRAMES = 1000
@@ -57,7 +56,7 @@ def read_video(source: Source, timeline: Timeline, indices: Sequence[int], size:
     return clip
 
 
-def _advance(decoded: Iterator[tuple[int, "VideoFrame"]], wanted: int) -> "VideoFrame | None":
+def _advance(decoded: Iterator[tuple[int, VideoFrame]], wanted: int) -> VideoFrame | None:
     for number, frame in decoded:
         if number >= wanted:
             return frame if number == wanted and not frame.is_corrupt else None
@@ -66,8 +65,6 @@ def _advance(decoded: Iterator[tuple[int, "VideoFrame"]], wanted: int) -> "Video
 
 class _Decoder:
     def __init__(self, source: Source, timeline: Timeline) -> None:
-        from av.video.reformatter import VideoReformatter
-
         self._source, self._timeline = source, timeline
         self._container, self._video = open_video(source)
         self._is_fresh = True
@@ -77,7 +74,7 @@ class _Decoder:
         self._container.close()
         self._source.__exit__()
 
-    def frames(self, indices: Sequence[int]) -> Iterator["VideoFrame | None"]:
+    def frames(self, indices: Sequence[int]) -> Iterator[VideoFrame | None]:
         """The frame for each index, or None where it repeats the one before."""
         timeline = self._timeline
         decoded: Iterator[tuple[int, VideoFrame]] = iter(())
@@ -100,7 +97,7 @@ class _Decoder:
             previous = wanted
             yield frame
 
-    def _decode_from(self, row: int) -> Iterator[tuple[int, "VideoFrame"]]:
+    def _decode_from(self, row: int) -> Iterator[tuple[int, VideoFrame]]:
         numbers = self._timeline.numbers
         if len(numbers):
             for ordinal, frame in self._decode_packets(row):
@@ -112,17 +109,15 @@ class _Decoder:
             frames = (frame for ordinal, frame in self._decode_packets(max(row - 1, 0)) if ordinal >= point.ordinal)
             yield from enumerate(frames, point.first_frame)
 
-    def _decode_packets(self, row: int) -> Iterator[tuple[int, "VideoFrame"]]:
+    def _decode_packets(self, row: int) -> Iterator[tuple[int, VideoFrame]]:
         """Frames in display order, each with its packet's ordinal."""
         for ordinal, packet in enumerate(self._packets_from(row), self._timeline.seek_point(row).ordinal):
             packet.pts = ordinal  # the decoder passes it on to the frame
             yield from ((frame.pts, frame) for frame in self._video.decode(packet) if frame.pts is not None)
         yield from ((frame.pts, frame) for frame in self._video.decode(None) if frame.pts is not None)
 
-    def _packets_from(self, row: int) -> Iterator["Packet"]:
+    def _packets_from(self, row: int) -> Iterator[Packet]:
         """Containers seek inexactly, so look for the keyframe's own packet, and aim earlier until it turns up."""
-        import av
-
         point = self._timeline.seek_point(row)
         was_fresh, self._is_fresh = self._is_fresh, False
         if row > 0 or not was_fresh:
@@ -139,13 +134,13 @@ class _Decoder:
             self._container, self._video = open_video(self._source)
         return itertools.islice(packets(self._container, self._video), point.ordinal, None)
 
-    def _is_at(self, packet: "Packet", point: SeekPoint) -> bool:
+    def _is_at(self, packet: Packet, point: SeekPoint) -> bool:
         if (packet.pos, packet.size) != (point.position, point.size):
             return False
         # An edit list can play the same bytes twice.
         return packet.pts == point.timestamp or not self._container.format.name.startswith("mov")
 
-    def to_rgb(self, frame: "VideoFrame", size: Size) -> np.ndarray:
+    def to_rgb(self, frame: VideoFrame, size: Size) -> np.ndarray:
         timeline = self._timeline
         shown = (timeline.height, timeline.width)
         scaled, top, left = cover(shown, size)
@@ -153,9 +148,7 @@ class _Decoder:
             return fit(self._upright(frame, shown), size)
         return self._upright(frame, scaled)[top : top + size[0], left : left + size[1]]
 
-    def _upright(self, frame: "VideoFrame", size: Size) -> np.ndarray:
-        from av.video.reformatter import Interpolation
-
+    def _upright(self, frame: VideoFrame, size: Size) -> np.ndarray:
         timeline = self._timeline
         height, width = size[::-1] if timeline.transpose else size
         has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)

@@ -4,15 +4,13 @@ import io
 import math
 import os
 from fractions import Fraction
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from lightning_cosmos import storage
 from lightning_cosmos.errors import require
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 SUFFIXES = (".mp4", ".gif", ".png")
 _SHORTEST_GIF_DELAY = 2  # centiseconds; browsers play anything shorter at 10 fps
@@ -20,7 +18,7 @@ _SHORTEST_GIF_DELAY = 2  # centiseconds; browsers play anything shorter at 10 fp
 _X264 = {"crf": "16", "x264-params": "cpu-independent=1"}
 
 
-def save_clip(clip: "Tensor", out: storage.Location, *, fps: float = 16.0) -> None:
+def save_clip(clip: Any, out: storage.Location, *, fps: float = 16.0) -> None:
     """Write a uint8 clip (3, T, H, W) to an `.mp4`, a `.gif`, or a `.png` with the frames side by side.
 
     Example::
@@ -43,22 +41,13 @@ def encode_media(frames: np.ndarray, suffix: str, fps: float) -> bytes:
         f"frames must be uint8 with shape (T,H,W,3), not {frames.dtype} with shape {frames.shape}",
     )
     if suffix == ".png":
-        return _encode_png(frames)
+        Image.fromarray(np.concatenate(list(frames), axis=1)).save(output := io.BytesIO(), "PNG")
+        return output.getvalue()
     require(0.01 <= fps <= 1000, f"fps must be between 0.01 and 1000, not {fps}")
     return _encode_mp4(frames, fps) if suffix == ".mp4" else _encode_gif(frames, fps)
 
 
-def _encode_png(frames: np.ndarray) -> bytes:
-    from PIL import Image
-
-    output = io.BytesIO()
-    Image.fromarray(np.concatenate(list(frames), axis=1)).save(output, "PNG")
-    return output.getvalue()
-
-
 def _encode_gif(frames: np.ndarray, fps: float) -> bytes:
-    from PIL import Image
-
     # Delays are whole centiseconds. Rounding the running time, not each delay, keeps the speed right.
     times = [math.floor(100 * index / fps + 0.5) for index in range(len(frames) + 1)]
     delays = np.diff(times).clip(_SHORTEST_GIF_DELAY) * 10

@@ -77,7 +77,7 @@ class CosmosModule(Recorded, LightningModule):
         self.init_from_ema = init_from_ema
         self.configured_args: dict[str, Any] = {}  # the config that built this module, if one did
         self._placed_by: type | None = None
-        self._fast_path = FastPath()
+        self._fast_path = FastPath(compile, activation_checkpointing, fp8, graphs=False)
 
     def loss(self, batch: Any) -> Tensor | Mapping[str, Tensor]:
         """The mean loss of a batch: a tensor, or a dict with `loss` and any other scalars to record."""

@@ -94,14 +94,9 @@ class Generation(BatchInputs):
 
     @torch.no_grad()
     def generate_latents(
-        self,
-        inputs: ModelInputs,
-        steps: int = 35,
-        guidance: float | None = 0.0,
-        seed: int = 0,
-        negative: Tensor | None = None,
+        self, inputs: ModelInputs, steps: int = 35, guidance: float | None = 0.0, seed: int = 0, negative: Any = None
     ) -> Tensor:
-        """Keep the given frames of `inputs.latents`, whichever they are, and generate the others."""
+        """Keep any given frames of `inputs.latents` and generate the others. `negative` is a text embedding."""
         require(steps >= 1, f"steps is {steps}; use 1 or more.")
         latents, text, given_BT, _, extra = inputs
         given_BT = torch.zeros_like(latents[:, 0, :, 0, 0], dtype=torch.bool) if given_BT is None else given_BT

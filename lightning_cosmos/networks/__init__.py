@@ -7,16 +7,6 @@ from lightning_cosmos.networks.lora import LoRA, Projection
 from lightning_cosmos.networks.network import Network
 from lightning_cosmos.networks.predict.dit import CosmosDiT
 
-__all__ = [
-    "CosmosDiT",
-    "HashTextEncoder",
-    "LoRA",
-    "Network",
-    "Projection",
-    "PixelTokenizer",
-    "T5TextEncoder",
-    "TextEncoder",
-    "Tokenizer",
-    "WanTokenizer",
-]
+__all__ = ["CosmosDiT", "LoRA", "Network", "Projection"]
+__all__ += ["HashTextEncoder", "PixelTokenizer", "T5TextEncoder", "TextEncoder", "Tokenizer", "WanTokenizer"]
 _answer_for(__name__, "dit", "text_encoders", "tokenizers")

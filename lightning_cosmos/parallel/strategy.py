@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_cosmos import storage
-from lightning_cosmos.checkpoints.io import VerifiedCheckpointIO
+from lightning_cosmos.checkpoints.io import VerifiedCheckpointIO, write_checkpoint
 from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.checkpoints.shards import ShardedTensor, split
-from lightning_cosmos.checkpoints.write import write_checkpoint
 from lightning_cosmos.errors import require
 from lightning_cosmos.parallel import sharding
 

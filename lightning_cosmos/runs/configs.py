@@ -1,9 +1,7 @@
 """Finding a config by name, path or URL, and reading it as people save it."""
 
 import difflib
-import itertools
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +14,7 @@ from lightning_cosmos.storage.reading import decode_text
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with aliases expanded
-_TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels, or an alias contains itself."
-_TOO_MANY = f"it has more than the limit of {MAX_VALUES:,} values."
+_NO_MAPPING = "a config must be a mapping of keys to values, such as `trainer: {max_steps: 5}`."
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -43,8 +40,6 @@ def read_config(source: str) -> tuple[str, Any]:
     try:
         text = decode_text(data)
         return text, yaml.load(text, _Loader)
-    except RecursionError as error:
-        raise InputError(f"{source}: {_TOO_DEEP}") from error
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "Indent with spaces, and put Windows paths and text that has `: ` in 'single quotes'."
@@ -56,29 +51,23 @@ def read_config(source: str) -> tuple[str, Any]:
 class _Loader(yaml.BaseLoader):
     """Refuses a key that is set twice, and a config past a limit before it is built."""
 
-    composed = 0
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self.depth = self.values = 0
+        self.sizes: dict[Any, int] = {}  # of the finished nodes, which are all that an alias may name
+        self.keys: set[tuple[Any, str]] = set()
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        self.composed += 1
-        require(self.composed <= MAX_VALUES, _TOO_MANY)
-        return super().compose_node(parent, index)
-
-    def construct_document(self, node: Any) -> Any:
-        require(
-            node.id == "mapping", "a config must be a mapping of keys to values, such as `trainer: {max_steps: 5}`."
-        )
-        require(not any(itertools.islice(_expanded(node, 1), MAX_VALUES, None)), _TOO_MANY)
-        return super().construct_document(node)
-
-
-def _expanded(node: Any, depth: int) -> Iterator[Any]:
-    yield node
-    if node.id == "scalar":
-        return
-    require(depth <= MAX_DEPTH, _TOO_DEEP)
-    first: dict[str, Any] = {"<<": None}
-    for key, _ in node.value if node.id == "mapping" else ():
-        if key.id == "scalar" and first.setdefault(key.value, key) not in (key, None):
-            raise InputError(f"`{key.value}` is set twice (line {key.start_mark.line + 1}); merge the two.")
-    for child in itertools.chain(*node.value) if node.id == "mapping" else node.value:
-        yield from _expanded(child, depth + 1)
+        require(parent or self.check_event(yaml.MappingStartEvent), _NO_MAPPING)
+        require(self.depth <= MAX_DEPTH, f"it is nested deeper than the limit of {MAX_DEPTH} levels.")
+        before, is_alias, self.depth = self.values, self.check_event(yaml.AliasEvent), self.depth + 1
+        node: Any = super().compose_node(parent, index)
+        require(not is_alias or node in self.sizes, "an alias contains itself.")
+        self.values, self.depth = self.values + (self.sizes[node] if is_alias else 1), self.depth - 1
+        self.sizes[node] = self.values - before
+        require(self.values <= MAX_VALUES, f"it has more than the limit of {MAX_VALUES:,} values.")
+        if parent and index is None and node.id == "scalar" and node.value != "<<":
+            line = node.start_mark.line + 1
+            require((parent, node.value) not in self.keys, f"`{node.value}` is set twice (line {line}); merge the two.")
+            self.keys.add((parent, node.value))
+        return node

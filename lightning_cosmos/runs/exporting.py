@@ -16,10 +16,10 @@ from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.networks.weight_files import LORA_FILE, write_lora, write_safetensors
 from lightning_cosmos.parallel import sharding
 from lightning_cosmos.runs.loading import base_source, trained_weights
-from lightning_cosmos.storage.redaction import redact
 
 Format = Literal["diffusers", "lora", "nvidia"]
 Precision = Literal["float32", "bfloat16", "float16"]
+_NO_NETWORK = "Only a Network, such as CosmosDiT, can be exported, and this checkpoint describes none."
 
 # The formats that are one file: the endings that select them, and the name that the file gets inside a folder.
 _FILES = {"lora": ((".safetensors",), LORA_FILE), "nvidia": ((".pt", ".pth"), "model.pt")}
@@ -66,17 +66,12 @@ def _write(checkpoint: dict[str, Any], place: str, layout: str, dtype: torch.dty
     """From the stored tensors, so that no class of the user's has to be here."""
     stored = checkpoint.get("hyper_parameters", {})
     parts = checkpoint.get(EXPORT_KEY) or {name: stored.get(name) for name in ("net", "lora", "pretrained_ema")}
-    require(parts["net"], "This checkpoint describes no network. Only a Network, such as CosmosDiT, can be exported.")
+    require(parts["net"], _NO_NETWORK)
     with torch.device("meta"):  # it only says how to read and write files
         module: Any = instantiate_module(DiffusionModule, parts)
     net, lora = module.net, module.lora
-    require(
-        isinstance(net, Network), f"Only a Network, such as CosmosDiT, can be exported, not a {type(net).__name__}."
-    )
-    require(
-        lora or layout != "lora",
-        "This run trained all weights, so it has no adapters. Use --format diffusers or nvidia.",
-    )
+    require(isinstance(net, Network), _NO_NETWORK)
+    require(lora or layout != "lora", "This run has no adapters. Use --format diffusers or nvidia.")
     trained = {name: sharding.local_part(weight, None) for name, weight in trained_weights(checkpoint, ema).items()}
     weights = {name.removeprefix("net."): trained.pop(name) for name in list(trained) if name.startswith("net.")}
     source = base_source(checkpoint, pretrained)
@@ -91,14 +86,14 @@ def _write(checkpoint: dict[str, Any], place: str, layout: str, dtype: torch.dty
         return {k: t.to(dtype if t.is_floating_point() else t.dtype, copy=True) for k, t in tensors.items()}
 
     if layout == "lora":
-        write_lora(cast({k: v for k, v in weights.items() if is_adapter(k)}), lora, place, redact(source or ""))
+        write_lora(cast({k: v for k, v in weights.items() if is_adapter(k)}), lora, place, storage.redact(source or ""))
     else:
         net.write_weights(cast(lora.merge(weights) if lora else weights), layout, place)
     beside = f"{place}.extra.safetensors" if layout in _FILES else storage.join(place, "extra.safetensors")
     storage.remove(beside)  # an earlier export's
     if trained:
         write_safetensors(cast(trained), beside)
-        log.warning(f"the {layout} format has no place for {listed(trained)}. They are in {redact(beside)}.")
+        log.warning(f"the {layout} format has no place for {listed(trained)}. They are in {storage.redact(beside)}.")
     added = sorted(weights.keys() - net.state_dict().keys())
     if added or (stored.get("net") or parts["net"])["class_path"] != parts["net"]["class_path"]:
         unused = f", and will not use {listed(added)}" if added else ""

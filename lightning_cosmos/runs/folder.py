@@ -12,29 +12,16 @@ import yaml
 from filelock import FileLock, Timeout
 
 from lightning_cosmos import storage
-from lightning_cosmos.errors import InputError, RunError, brief, log, require
-from lightning_cosmos.storage.background import persist, within
-from lightning_cosmos.storage.redaction import redact
+from lightning_cosmos.checkpoints.find import UNKNOWN_RUN
+from lightning_cosmos.errors import InputError, RunError, brief, explained, log, require
 
 CONFIG_FILE = "config.yaml"
 _STORE_SECONDS = 30.0
 
 # What a checkpoint has settled. A change of one of these could not take effect, so it is refused.
-_SETTLED = (
-    "seed_everything",
-    "ckpt_path",
-    "data.seed",
-    "data.class_path",
-    "model.class_path",
-    "model.net",
-    "model.lora",
-    "model.pretrained",
-    "model.pretrained_ema",
-    "model.init_from",
-    "model.init_from_ema",
-    "model.optimizer.class_path",
-    "model.optimizer.amsgrad",
-)
+_OF_THE_MODEL = ("class_path", "net", "lora", "pretrained", "pretrained_ema", "init_from", "init_from_ema")
+_SETTLED = ["seed_everything", "ckpt_path", "data.seed", "data.class_path"]
+_SETTLED += [f"model.{name}" for name in (*_OF_THE_MODEL, "optimizer.class_path", "optimizer.amsgrad")]
 
 
 @contextmanager
@@ -63,15 +50,11 @@ def locked(folder: str) -> Iterator[None]:
 
 
 def stored_config(folder: str) -> dict[str, Any] | None:
-    try:
-        data = within(_STORE_SECONDS, lambda: storage.read_bytes(storage.join(folder, CONFIG_FILE)))
-    except FileNotFoundError:
-        return None
-    except Exception as error:
-        raise RunError(
-            f"Cannot read {redact(folder)} ({brief(error)}), so it is unknown whether there is a run to resume. Check "
-            "the address, the credentials and the store, then run again."
-        ) from error
+    with explained(RunError, f"Cannot read {storage.redact(folder)}", UNKNOWN_RUN):
+        try:
+            data = storage.within(_STORE_SECONDS, lambda: storage.read_bytes(storage.join(folder, CONFIG_FILE)))
+        except FileNotFoundError:
+            return None
     with suppress(yaml.YAMLError):
         if isinstance(config := yaml.safe_load(data), dict):
             return config
@@ -121,10 +104,12 @@ def store_config(folder: str, config: Mapping[str, Any], replaces_another: bool)
     kept = storage.join(folder, f"config.before-{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 1000:03d}.yaml")
     try:
         if replaces_another:
-            persist(lambda _: storage.copy(path, kept), 5)
-        persist(lambda _: storage.write_bytes(path, config_bytes(config)), 5)
+            storage.persist(lambda _: storage.copy(path, kept), 5)
+        storage.persist(lambda _: storage.write_bytes(path, config_bytes(config)), 5)
     except RunError as error:
-        raise RunError(f"Cannot write to {redact(folder)} ({error}). Check that it exists and allows it.") from error
+        raise RunError(
+            f"Cannot write to {storage.redact(folder)} ({error}). Check that it exists and allows it."
+        ) from error
 
 
 def set_aside(fallback: str) -> None:

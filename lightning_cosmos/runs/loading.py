@@ -10,7 +10,7 @@ from lightning.pytorch.cli import instantiate_module
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints.format import EMA_KEY
 from lightning_cosmos.checkpoints.io import open_weights
-from lightning_cosmos.errors import InputError, brief, listed, log, require
+from lightning_cosmos.errors import InputError, explained, listed, log, require
 from lightning_cosmos.modules.base import CLASS_KEY, UNDESCRIBED_KEY, argument_names
 from lightning_cosmos.modules.diffusion import DiffusionModule
 from lightning_cosmos.modules.start_weights import BASE_KEY, SOURCE_KEY
@@ -18,7 +18,8 @@ from lightning_cosmos.parallel import sharding
 from lightning_cosmos.storage.recipes import class_path
 
 _TRAINING_ONLY = ("optimizer", "scheduler", "compile", "activation_checkpointing")
-_DECISIVE = ("net", "objective", "tokenizer", "text_encoder", "lora")  # a default in their place draws something else
+_NOT_OURS = "This checkpoint does not describe a DiffusionModule's network. Use your class's load_from_checkpoint."
+_DECISIVE = ("net", "objective", "tokenizer", "text_encoder", "lora")  # a default in their place gives other clips
 
 
 def load_module(
@@ -41,17 +42,16 @@ def module_from(checkpoint: dict[str, Any], ema: bool, pretrained: storage.Locat
     lost = checkpoint[UNDESCRIBED_KEY] = [n for n in checkpoint.get(UNDESCRIBED_KEY, ()) if n not in _TRAINING_ONLY]
     for name in set(lost).intersection(_DECISIVE).difference(given):
         raise InputError(f"This checkpoint could not record its `{name}`. Pass it again: load_module(RUN, {name}=...).")
-    kind = _imported(checkpoint[CLASS_KEY]) if checkpoint.get(CLASS_KEY) else DiffusionModule
-    require(
-        issubclass(kind, DiffusionModule) and (checkpoint.get(CLASS_KEY) or "net" in arguments | given),
-        "This checkpoint does not describe a DiffusionModule's network. Use your class's load_from_checkpoint.",
-    )
-    if not checkpoint.get(CLASS_KEY):
-        log.warning(
-            "the module's class was defined inside a function, so this is a plain DiffusionModule without its code."
-        )
-        arguments = {name: value for name, value in arguments.items() if name in argument_names(kind)}
-    _import_classes(arguments)
+    if path := checkpoint.get(CLASS_KEY):
+        kind = _imported(path)
+        require(issubclass(kind, DiffusionModule), _NOT_OURS)
+    else:
+        require("net" in arguments | given, _NOT_OURS)
+        log.warning("the module's class was defined inside a function, so this is a DiffusionModule without its code.")
+        kind, arguments = DiffusionModule, {k: v for k, v in arguments.items() if k in argument_names(DiffusionModule)}
+    for part in arguments.values():
+        if isinstance(part, dict) and "class_path" in part:
+            _imported(part["class_path"])
     if "pretrained" in arguments:
         arguments["pretrained"] = base_source(checkpoint, pretrained)
     if (net := arguments.get("net")) and net["class_path"].startswith("lightning_cosmos."):
@@ -65,9 +65,7 @@ def module_from(checkpoint: dict[str, Any], ema: bool, pretrained: storage.Locat
     module.on_load_checkpoint(checkpoint)
     own, weights = module.state_dict(), trained_weights(checkpoint, ema)
     misfits = sorted(own.keys() ^ weights.keys()) or [name for name in own if own[name].shape != weights[name].shape]
-    require(
-        not misfits, f"{kind.__name__} and the checkpoint differ in {listed(misfits)}. Use the classes that trained."
-    )
+    require(not misfits, f"{kind.__name__} and the checkpoint differ in {listed(misfits)}. Use the trained class.")
     sharding.fill(own, weights)
     return module.eval()
 
@@ -83,19 +81,14 @@ def base_source(checkpoint: dict[str, Any], moved_to: storage.Location | None) -
     if BASE_KEY not in checkpoint:
         return None
     base = os.fspath(moved_to or checkpoint[BASE_KEY]["source"])
-    require(
-        moved_to or not _has_moved(base),
-        f"The base of these adapters, {base}, is gone. Give its place: --pretrained PATH",
-    )
+    require(moved_to or not _has_moved(base), f"The adapters' base, {base}, is gone. Give its place: --pretrained PATH")
     return base
 
 
 def usable_device(name: str) -> torch.device:
-    try:
+    usable = "cpu or cuda" if torch.cuda.is_available() else "cpu"
+    with explained(InputError, f"There is no device {name} here", f"Use --device {usable}."):
         return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:  # each kind of device fails in its own way
-        usable = "cpu or cuda" if torch.cuda.is_available() else "cpu"
-        raise InputError(f"There is no device {name} here ({brief(error)[:100]}). Use --device {usable}.") from error
 
 
 def _has_moved(source: str, moved: str | None = None) -> bool:
@@ -104,18 +97,6 @@ def _has_moved(source: str, moved: str | None = None) -> bool:
 
 
 def _imported(path: str) -> type:
-    try:
+    remedy = "Call load_module where it is defined, such as in its notebook. `cosmos export` works without it."
+    with explained(InputError, f"This run needs the class {path}, which is not here", remedy):
         return pkgutil.resolve_name(path)
-    except (ImportError, AttributeError) as error:
-        raise InputError(
-            f"This run needs the class {path}, which is not here ({brief(error)}). Call load_module where it is "
-            "defined, such as in its notebook. `cosmos export` works without it."
-        ) from error
-
-
-def _import_classes(value: Any) -> None:
-    if isinstance(value, dict):
-        if "class_path" in value:
-            _imported(value["class_path"])
-        for item in value.values():
-            _import_classes(item)

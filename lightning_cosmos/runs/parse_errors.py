@@ -1,12 +1,12 @@
 """jsonargparse's complaints, cut down to the cause and the nearest valid name."""
 
-import difflib
 import inspect
 import re
 from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any
 
-import lightning.pytorch.callbacks
-import lightning.pytorch.loggers
+import lightning.pytorch as pl
 import torch.optim
 
 from lightning_cosmos import callbacks, data, diffusion, loggers, modules, networks, parallel
@@ -32,89 +32,56 @@ COMMON_OPTIONS = {
     "checkpoint.keep": "how many to keep",
     "validation.every_n": "steps between validations",
 }
-_OUR_PACKAGES = (callbacks, data, diffusion, loggers, modules, networks, parallel)
-_THEIR_PACKAGES = (lightning.pytorch.callbacks, lightning.pytorch.loggers, torch.optim, torch.optim.lr_scheduler)
-
-_UNKNOWN = re.compile(
-    r"(?:Key|Option|option|key) '(?P<a>[^']+)' is not (?:expected|accepted)"
-    r"|does not accept (?:nested key|option) '(?P<b>[^']+)'"
-    r"|[Uu]nrecognized (?:arguments|option): (?P<c>[^\s=]+)"
-)
-_NO_CLASS = re.compile(
-    r"dot import path string: (?P<bare>\S+)"
-    # Not a module that is there, and lacks one of its own imports.
-    r"|class_path '(?P<path>(?P<module>[^']+)\.[^']+)':\s+(?:No module named '(?P=module)'|module '[^']+' has no)"
-)
-_PLAIN_TYPE = re.compile(r"Expected a <class '(int|float|bool|str)'>")
-_NOISE: tuple[str, ...] = ("Parser key", "Does not validate", "Subtypes", "Errors", "Given value", "Problem with")
-_NOISE += ("Expected a <class 'NoneType'>", "Expected a path but", "Type ")
+_OURS = (callbacks, data, diffusion, loggers, modules, networks, parallel)
+_UNKNOWN = re.compile(r"'([^']+)' is not (?:expected|accepted)|not accept [\w ]+ '([^']+)'|nrecognized \w+: ([^\s=]+)")
+# Not a module that is there, and lacks one of its own imports.
+_NO_CLASS = re.compile(r"path string: (\S+)|class_path '((\S+)\.\S+)':\s+(?:No module named '\3'|module '\3' has no)")
+_NOISE = re.compile(r"Parser key|Does not validate|Subtypes|Errors|Given value|Problem|Type |.*NoneType|.*path but")
 _TYPE_NAMES = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}
 _SYNONYMS = {"learning_rate": "lr", "steps": "max_steps", "epochs": "max_epochs", "output_dir": "default_root_dir"}
 
 
 def explain(message: str, options: Iterable[str]) -> str:
     """`options` are the dotted names that the parser knows without looking inside injected classes."""
-    path = [
-        key.replace("init_args.", "") for key in dict.fromkeys(re.findall(r'Parser key "(?!config")([^"]+)"', message))
-    ]
-    option = ".".join(path)
+    message = message.replace("init_args.", "")
+    option = ".".join(dict.fromkeys(re.findall(r'Parser key "(?!config")([^"]+)"', message)))
     if match := _UNKNOWN.search(message):
-        name = (match["a"] or match["b"] or match["c"]).replace("init_args.", "")
-        if match["c"] and not name.startswith("-"):
-            hint = f"Did you mean --config {name}?" if _is_config(name) else "Put text that has spaces in quotes."
-            return f"{name} belongs to no option. {hint}"
-        known = [*COMMON_OPTIONS, *(known.replace("init_args.", "") for known in options)]
-        return _unknown_option(".".join([*path, name.lstrip("-")]), known)
-    if (match := _NO_CLASS.search(message)) and not _PLAIN_TYPE.search(message):
-        return _unknown_class(option, match["bare"] or match["path"])
-    if match := re.search(r"Unable to load config '(.*)'", message):
+        if (word := match[3]) and not word.startswith("-"):
+            is_config = word in shipped_configs() or word.endswith((".yaml", ".yml"))
+            hint = f"Did you mean --config {word}?" if is_config else "Put text that has spaces in quotes."
+            return f"{word} belongs to no option. {hint}"
+        return _unknown_option(f"{option}.{match[1] or match[2] or word}".lstrip(".-"), [*COMMON_OPTIONS, *options])
+    if types := [name for kind, name in _TYPE_NAMES.items() if f"Expected a <class '{kind}'>" in message]:
+        reason = f"expected {' or '.join(types)}"
+    elif match := _NO_CLASS.search(message):
+        return _unknown_class(option, match[1] or match[2])
+    elif match := re.search(r"Unable to load config '(.*)'", message):
         return f"{option} takes keys and values, not {match[1][:80]!r}. In YAML, put a space after each colon."
+    elif match := re.search(r"Expected a typing\.Literal\[(.*?)\]", message):
+        reason = "choose from " + match[1].replace("'", "")
+    else:
+        lines = dict.fromkeys(re.sub(r"\.? Got value:.*", "", line.strip(" -")) for line in message.splitlines())
+        reason = "; ".join([line for line in lines if line and not _NOISE.match(line)][:2] or list(lines)[:1])[:400]
     given = re.search(r"(?:Given|Got) value: (.*?)(?:\. Got value.*)?$", message, re.MULTILINE)
-    value = f" (got {given[1][:80]})" if given else ""
-    return f"{option}{': ' if option else ''}{_reason(message)}{value}"
-
-
-def _is_config(name: str) -> bool:
-    return name in shipped_configs() or name.endswith((".yaml", ".yml"))
-
-
-def _classes(packages: Iterable[object]) -> dict[str, type]:
-    found = {name: getattr(package, name) for package in packages for name in package.__all__}  # type: ignore[attr-defined]
-    return {name: kind for name, kind in found.items() if isinstance(kind, type)}
+    return f"{option}{': ' if option else ''}{reason}" + (f" (got {given[1][:80]})" if given else "")
 
 
 def _unknown_option(key: str, options: list[str]) -> str:
-    kinds = [torch.optim.AdamW, *_classes(_OUR_PACKAGES).values()]
-    words = {name for kind in kinds for name in inspect.signature(kind).parameters}
-    words |= {part for option in options for part in option.split(".")}
-    parts = key.split(".")
-    if wrong := next((part for part in parts if part not in words), None):
-        choices = {option.partition(".")[0] for option in options} if wrong == parts[0] and parts[1:] else words
-        found = [_SYNONYMS[wrong]] if wrong in _SYNONYMS else difflib.get_close_matches(wrong, choices, 1)
-        parts = [word if part == wrong else part for word in found for part in parts]
-    nearest = ".".join(parts)
-    if parts and nearest not in options and (wrong is None or len(parts) == 1):  # a real name in the wrong place
-        nearest = next((option for option in options if option.endswith(f".{parts[-1]}")), "")
-    hint = f"Did you mean {nearest}?" if nearest else "`cosmos fit --help` lists the options."
+    (group, _, last), options = key.rpartition("."), [option.replace("init_args.", "") for option in options]
+    ours = [getattr(package, name) for package in _OURS for name in package.__all__]
+    beside = [f"{group}.{name}" for kind in (torch.optim.AdamW, *ours) for name in inspect.signature(kind).parameters]
+    known = {*options, *(beside if group.partition(".")[0] == "model" else ())} - {key}
+    elsewhere = [option for option in options if option.endswith(f".{_SYNONYMS.get(last, last)}") and option != key]
+    nearest = get_close_matches(key, known, 1, cutoff=0.88) or elsewhere or get_close_matches(key, known, 1)
+    hint = f"Did you mean {nearest[0]}?" if nearest else "`cosmos fit --help` lists the options."
     return f"There is no option {key}. {hint}"
 
 
 def _unknown_class(option: str, name: str) -> str:
     if name.lower() in ("true", "false", "none", "off"):
         return f"{option} cannot be {name}. Turn it off with null, or on by setting one of its options."
-    names = {known.lower(): known for known in _classes([*_THEIR_PACKAGES, *_OUR_PACKAGES])}
-    nearest = difflib.get_close_matches(name.rpartition(".")[2].lower(), names, 1, cutoff=0.75)
-    hint = f"Did you mean {names[nearest[0]]}?" if nearest else "Give an import path, such as my_module.MyClass."
-    if option == "data" and not nearest:
-        hint = "A folder goes in --data.root."
-    return f"{option}: there is no class {name}. {hint}"
-
-
-def _reason(message: str) -> str:
-    lines = [re.sub(r"\.? Got value:.*", "", line.strip(" -")) for line in message.splitlines() if line.strip()]
-    reasons = list(dict.fromkeys(line for line in lines if not line.startswith(_NOISE))) or lines[:1]
-    if choices := re.findall(r"Expected a typing\.Literal\[(.*)\]", "\n".join(reasons)):
-        return "choose from " + ", ".join(choices).replace("'", "")
-    if types := [_TYPE_NAMES[kind] for kind in _PLAIN_TYPE.findall(" ".join(reasons))]:
-        return f"expected {' or '.join(types)}"
-    return re.sub(r"<class '(.*?)'>", r"\1", "; ".join(reasons[:2]))[:400]
+    packages: Any = (pl.callbacks, pl.loggers, torch.optim, torch.optim.lr_scheduler, *_OURS)
+    names = {known.lower(): known for package in packages for known in package.__all__ if known[0].isupper()}
+    nearest = get_close_matches(name.rpartition(".")[2].lower(), names, 1, cutoff=0.75)
+    other = "A folder goes in --data.root." if option == "data" else "Give an import path, such as my_module.MyClass."
+    return f"{option}: there is no class {name}. " + (f"Did you mean {names[nearest[0]]}?" if nearest else other)

@@ -56,16 +56,13 @@ class RunTrainer(Trainer):
         return [{**recorded, **result} for result in results] if len(results) == 1 else results
 
     def _say_finished(self) -> None:
-        log.info(f"This run has already finished, at iteration {self.global_step}. To go on, raise {self._limit()}.")
+        limit = "max_steps" if 0 <= self.run_config["trainer"]["max_steps"] <= self.global_step else "max_epochs"
+        log.info(f"This run has already finished, at iteration {self.global_step}. To go on, raise --trainer.{limit}.")
         if unused := [f"--{key}" for key in self.changed_options if not key.startswith("trainer.")]:
             log.warning(
                 f"{', '.join(unused[:5])} changed, but nothing was trained. For a new run, choose another "
                 "--trainer.default_root_dir."
             )
-
-    def _limit(self) -> str:
-        steps = self.run_config["trainer"]["max_steps"]
-        return "--trainer.max_steps" if 0 <= steps <= self.global_step else "--trainer.max_epochs"
 
     def _start_anew(self, earlier: dict[str, Any] | None, fallback: str) -> None:
         root = self.default_root_dir

@@ -25,7 +25,6 @@ from lightning_cosmos.modules.base import DEFAULT_OPTIMIZER
 from lightning_cosmos.runs import parse_errors
 from lightning_cosmos.runs.arguments import as_option, with_checked_configs
 from lightning_cosmos.runs.trainer import RunRecord, RunTrainer
-from lightning_cosmos.storage.redaction import redact
 
 # The standard set, by option name, in the order that they run. `--NAME null` turns one off.
 STANDARD: dict[str, tuple[type[Callback], dict[str, Any] | None]] = {
@@ -127,7 +126,7 @@ class CosmosCLI(LightningCLI):
             not str(options.strategy).startswith(("fsdp", "ddp_spawn", "ddp_fork")),
             f"--trainer.strategy {options.strategy} is not supported here. Use --config fsdp or --config ddp.",
         )
-        self.plain_config = redact(yaml.safe_load(self.parser.dump(self.config, skip_unset=False)))
+        self.plain_config = storage.redact(yaml.safe_load(self.parser.dump(self.config, skip_unset=False)))
         self.config_dump = deepcopy(self.plain_config)  # for hyperparameters: redacted, and not dumped a second time
         if self.command != "fit":
             self.config.wandb = None
@@ -188,10 +187,6 @@ def _listed(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _is_attachable(value: Any) -> bool:
-    return isinstance(value, Callback | Logger)
-
-
 class Run(NamedTuple):
     trainer: RunTrainer
     model: LightningModule
@@ -216,10 +211,10 @@ def build(config: str | os.PathLike[str] | Sequence[str], overrides: Mapping[str
     args = [f"--config={os.fspath(item)}" for item in configs]
     objects: list[Any] = []
     for name, value in (overrides or {}).items():
-        key, items = name.removeprefix("--"), _listed(value)
-        if key.rstrip("+") in ("trainer.callbacks", "trainer.logger") and any(map(_is_attachable, items)):
-            objects += filter(_is_attachable, items)
-            args += [as_option(f"{key.rstrip('+')}+", item) for item in items if not _is_attachable(item)]
+        key, attached = name.removeprefix("--"), [x for x in _listed(value) if isinstance(x, Callback | Logger)]
+        if key.rstrip("+") in ("trainer.callbacks", "trainer.logger") and attached:
+            objects += attached
+            args += [as_option(f"{key.rstrip('+')}+", item) for item in _listed(value) if item not in attached]
         else:
             args.append(as_option(key, value))
     cli = CosmosCLI(args, "fit", objects=objects)

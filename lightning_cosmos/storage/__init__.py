@@ -14,6 +14,9 @@ from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from lightning_cosmos.storage.background import Background, persist, within  # noqa: F401
+from lightning_cosmos.storage.redaction import redact  # noqa: F401
+
 Location = str | os.PathLike[str]
 
 PARTIAL_SUFFIX = ".partial"

@@ -48,31 +48,25 @@ def within(seconds: float, function: Callable[[], T]) -> T:
     return call.result()
 
 
-class _Attempt(Generic[T]):
-    def __init__(self, job: Callable[[Progress], T]) -> None:
-        self.moved_at = time.monotonic()
-        self.cancelled = False
-        self.call = Background(lambda: job(self._progress), "cosmos-checkpoint-io")
-
-    def _progress(self) -> None:
-        if self.cancelled:  # its buffers may hold a later checkpoint by now
-            raise CancelledError
-        self.moved_at = time.monotonic()
-
-
 def persist(job: Callable[[Progress], T], timeout: float) -> T:
     """Retry for `timeout` seconds after the first failure. A slow attempt may take longer, if it keeps moving."""
-    failing_since = None
-    delay = 0.25
+    failing_since, moved_at, delay, cancelled = None, 0.0, 0.25, False
+
+    def progress() -> None:
+        nonlocal moved_at
+        if cancelled:  # its buffers may hold a later checkpoint by now
+            raise CancelledError
+        moved_at = time.monotonic()
+
     while True:
-        attempt = _Attempt(job)
-        while not attempt.call.done(0.1):
-            if time.monotonic() - attempt.moved_at > timeout:
-                attempt.cancelled = True
+        moved_at = time.monotonic()
+        call = Background(lambda: job(progress), "cosmos-checkpoint-io")
+        while not call.done(0.1):
+            if cancelled := time.monotonic() - moved_at > timeout:
                 raise RunError(f"no progress for {timeout:g} s")
-        if (error := attempt.call.error) is None:
-            return attempt.call.result()
-        failing_since = failing_since or attempt.moved_at
+        if (error := call.error) is None:
+            return call.result()
+        failing_since = failing_since or moved_at
         if not isinstance(error, Exception) or time.monotonic() + delay - failing_since > timeout:
             raise RunError(brief(error)) from error
         time.sleep(delay)

@@ -10,7 +10,6 @@ from charset_normalizer import from_bytes
 
 from lightning_cosmos import storage
 from lightning_cosmos.errors import InputError, brief
-from lightning_cosmos.storage import Location
 
 # s3fs reads 50 MB ahead by default, far more than one clip needs.
 _REMOTE_BLOCK_BYTES = 2 << 20
@@ -39,7 +38,7 @@ def _storage_errors() -> Iterator[None]:
 class Source:
     """An open file that remembers a storage failure, which decoders would report as damage or as an early end."""
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: storage.Location) -> None:
         self.location = storage.normalize(location)
         self.is_local = storage.is_local(self.location)
         self._failure: UnavailableFile | None = None
@@ -90,7 +89,7 @@ class Source:
         self.raise_failure()
 
 
-def read_whole(location: Location, max_bytes: int) -> bytes:
+def read_whole(location: storage.Location, max_bytes: int) -> bytes:
     with Source(location) as source:
         if source.size > max_bytes:
             raise UnreadableFile(f"{source.size:,} bytes is over the limit of {max_bytes:,}; shorten the file")

@@ -4,6 +4,7 @@ A remote write goes to a spool folder on local disk, and one thread uploads from
 however long the store is away. The thread exists only while there is work.
 """
 
+import functools
 import os
 import shutil
 import threading
@@ -14,7 +15,6 @@ from pathlib import Path
 
 from lightning_cosmos import storage
 from lightning_cosmos.errors import brief, log
-from lightning_cosmos.storage.redaction import redact
 
 PATIENCE_SECONDS = 20.0  # how long `flush` waits for a store that takes nothing
 _WARN_EVERY_SECONDS = 300.0
@@ -30,7 +30,7 @@ class _Uploader:
         self._warned_at = -_WARN_EVERY_SECONDS
 
     def _spooled(self, url: str) -> Path:
-        return self.spool / redact(url).replace("://", "/").replace("..", "__")
+        return self.spool / storage.redact(url).replace("://", "/").replace("..", "__")
 
     def submit(self, url: str, data: bytes) -> None:
         with self._changed:
@@ -58,7 +58,9 @@ class _Uploader:
             try:
                 storage.copy(self._spooled(url), url)
             except Exception as error:
-                self.warn(f"cannot write {redact(url)} ({brief(error)}). Keeping it in {self.spool} and retrying.")
+                self.warn(
+                    f"cannot write {storage.redact(url)} ({brief(error)}). Keeping it in {self.spool} and retrying."
+                )
                 with self._changed:
                     if url in self._pending:  # to the back, so that one bad target does not block the rest
                         self._pending[url] = self._pending.pop(url)
@@ -98,13 +100,11 @@ class _Uploader:
         return count
 
 
-_uploaders: dict[int, _Uploader] = {}  # by process id, because a fork does not inherit the thread
+_uploader_of = functools.cache(lambda process: _Uploader())  # a fork does not inherit the thread
 
 
 def _uploader() -> _Uploader:
-    if os.getpid() not in _uploaders:
-        _uploaders[os.getpid()] = _Uploader()
-    return _uploaders[os.getpid()]
+    return _uploader_of(os.getpid())
 
 
 def put(location: storage.Location, data: bytes) -> None:
@@ -115,7 +115,7 @@ def put(location: storage.Location, data: bytes) -> None:
         else:
             _uploader().submit(storage.normalize(location), data)
     except OSError as error:
-        _uploader().warn(f"cannot write {redact(os.fspath(location))} ({brief(error)}). Training goes on.")
+        _uploader().warn(f"cannot write {storage.redact(os.fspath(location))} ({brief(error)}). Training goes on.")
 
 
 def drain() -> bool:
@@ -130,6 +130,6 @@ def flush() -> bool:
         with suppress(OSError):
             shutil.rmtree(uploader.spool)
         return True
-    del _uploaders[os.getpid()]
+    _uploader_of.cache_clear()
     log.warning(f"{uploader.abandon()} file(s) could not be uploaded. They are kept in {uploader.spool}.")
     return False

@@ -202,7 +202,7 @@ def test_the_fast_network_follows_float64(compile, recompute, runner, fp8):
         return [output.detach(), *(parameter.grad for parameter in net.parameters())]
 
     expected = output_and_gradients(copy.deepcopy(net).double(), torch.float64)
-    FastPath(compile, recompute, fp8).prepare(net, net.repeated_blocks(), torch.device("cuda"))
+    FastPath(compile, recompute, fp8, graphs=False).prepare(net, net.repeated_blocks(), torch.device("cuda"))
     net.block_runner = runner and runner()
     errors = [error(*pair) for pair in zip(output_and_gradients(net, torch.float32), expected, strict=True)]
     assert all(value < (0.25 if fp8 else 0.05) for value in errors), errors

@@ -157,7 +157,7 @@ def test_a_new_process_reads_only_the_end_of_a_probed_file(long_clip, tmp_path, 
     path = shutil.copy(long_clip, tmp_path)
     probe(path)
     timeline.recent_timelines.clear()
-    monkeypatch.setattr(media, "build_timeline", None)
+    monkeypatch.setattr("lightning_cosmos.media.containers.build_timeline", None)
     decoded = []
     monkeypatch.setattr(
         "lightning_cosmos.media.video.packets",

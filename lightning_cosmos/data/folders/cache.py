@@ -89,11 +89,7 @@ class LatentCache(TensorCache):
         def embed(text: Tensor | str) -> Tensor:
             return model.text_encoder.encode_one(text, device) if isinstance(text, str) else text
 
-        texts = {
-            self.text_name(e): (e.path, partial(files.text, e) if e.embedding else partial(str, e.caption))
-            for e in entries
-        }
-        self.fill("Captions", texts, embed, share)
+        self.fill("Captions", {self.text_name(e): (e.path, partial(files.text, e)) for e in entries}, embed, share)
         if model.text_encoder is not None:
             model.text_encoder.unload()  # the two need not fit on the device together
         starts = [(entry, start) for entry in entries for start in self.settings.starts(entry)]

@@ -1,19 +1,15 @@
 """One picture of a dataset, to spot sideways clips and mismatched captions by eye."""
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
+from PIL import Image, ImageDraw, ImageFont
 
 from lightning_cosmos import storage
 from lightning_cosmos.data.folders.index import Entry, FolderIndex
 from lightning_cosmos.errors import printable
 from lightning_cosmos.media.frames import read_frames
 from lightning_cosmos.storage.reading import UnreadableFile
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
-    from PIL.ImageFont import FreeTypeFont
 
 MAX_FILES = 48
 
@@ -24,10 +20,9 @@ _TILE_WIDTH, _TILE_HEIGHT = 3 * _FRAME_WIDTH + 2 * _MARGIN, _FRAME_HEIGHT + 2 * 
 _BACKGROUND = (32, 32, 32)
 
 
-def draw_contact_sheet(index: FolderIndex) -> "Image":
+def draw_contact_sheet(index: FolderIndex) -> Image.Image:
     """Files from all over the index, each with its name, its caption and its first, middle and last frames."""
     from matplotlib import get_data_path
-    from PIL import Image, ImageFont
 
     font = ImageFont.truetype(f"{get_data_path()}/fonts/ttf/DejaVuSans.ttf", 12)  # Pillow's own has no accents
     count = min(len(index.usable), MAX_FILES)
@@ -39,9 +34,7 @@ def draw_contact_sheet(index: FolderIndex) -> "Image":
     return sheet
 
 
-def _draw_tile(root: str, entry: Entry, font: "FreeTypeFont") -> "Image":
-    from PIL import Image, ImageDraw
-
+def _draw_tile(root: str, entry: Entry, font: ImageFont.FreeTypeFont) -> Image.Image:
     tile = Image.new("RGB", (_TILE_WIDTH - 2 * _MARGIN, _TILE_HEIGHT - _MARGIN), _BACKGROUND)
     draw = ImageDraw.Draw(tile)
     scale = min(_FRAME_HEIGHT / entry.height, (_FRAME_WIDTH - 2) / entry.width)

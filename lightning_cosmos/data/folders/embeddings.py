@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_cosmos.errors import brief
+from lightning_cosmos.errors import explained
 from lightning_cosmos.storage import Location
 from lightning_cosmos.storage.reading import UnreadableFile, read_whole
 
@@ -21,17 +21,13 @@ _SAVE_AGAIN = "save one tokens x width array of floats as .safetensors or .npy"
 
 def read_embedding(location: Location) -> np.ndarray:
     """One caption's embedding, (tokens, width): float16 if stored so, otherwise float32."""
-    readers = {"pickle": _from_pickle, "pkl": _from_pickle, "safetensors": _from_safetensors, "npy": _from_npy}
+    readers = {"pickle": _from_pickle, "pkl": _from_pickle, "safetensors": _from_safetensors}
+    readers["npy"] = lambda data: np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
     reader = readers.get(str(location).rpartition(".")[2].lower())
     if reader is None:
         raise UnreadableFile(f"not a known kind of embedding file; {_SAVE_AGAIN}")
-    data = read_whole(location, MAX_EMBEDDING_BYTES)
-    try:
-        array = reader(data)
-    except UnreadableFile:
-        raise
-    except Exception as error:  # each parser has many types for a damaged file
-        raise UnreadableFile(f"the embedding is damaged ({brief(error)}); {_SAVE_AGAIN}") from error
+    with explained(UnreadableFile, "the embedding is damaged", _SAVE_AGAIN):
+        array = reader(read_whole(location, MAX_EMBEDDING_BYTES))
     if array.ndim == 3 and len(array) == 1:
         array = array[0]
     if array.ndim != 2 or not array.size or array.dtype.kind != "f":
@@ -41,10 +37,6 @@ def read_embedding(location: Location) -> np.ndarray:
     if not np.isfinite(array).all():
         raise UnreadableFile("the embedding holds NaN or infinity; compute it again in float32 or bfloat16")
     return array
-
-
-def _from_npy(data: bytes) -> np.ndarray:
-    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
 
 
 def _from_safetensors(data: bytes) -> np.ndarray:

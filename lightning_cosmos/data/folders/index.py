@@ -1,15 +1,14 @@
 """What a data folder holds. Each file is read once, and the findings are kept in the user's cache."""
 
-import gc
 import hashlib
 import json
 import math
 import os
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,7 +19,6 @@ from lightning_cosmos.data.folders.layout import Layout
 from lightning_cosmos.data.folders.listing import Skipped, list_files
 from lightning_cosmos.errors import InputError, log, printable, require
 from lightning_cosmos.media.frames import Kind, probe_source, resampled_length
-from lightning_cosmos.storage import Location
 from lightning_cosmos.storage.reading import Source, UnavailableFile, UnreadableFile
 
 FORMAT_VERSION = 2
@@ -54,7 +52,7 @@ class FolderIndex:
     skipped: list[Skipped]
 
 
-def scan(root: Location, *, num_frames: int = 1, fps: float | None = None) -> FolderIndex:
+def scan(root: storage.Location, *, num_frames: int = 1, fps: float | None = None) -> FolderIndex:
     """Find the images, and the clips that have `num_frames` frames at `fps`. Both lists are sorted by path."""
     require(os.fspath(root), "the data folder is an empty string; give its path")
     require(num_frames >= 1, f"the number of frames must be at least 1, not {num_frames}")
@@ -88,44 +86,30 @@ def bad_embeddings(index: FolderIndex) -> list[Skipped]:
 def _saved_or_fresh_entries(root: str, stamps: dict[str, str]) -> tuple[list[Entry], list[Skipped]]:
     """An unchanged listing reuses the whole result. Otherwise each unchanged file reuses its record."""
     digest_of_all = hashlib.sha256(os.fsencode("\0".join([*stamps, *stamps.values()]))).hexdigest()
-    with _collector_paused():
-        if saved := _load_cache(root, "entries", digest_of_all):
-            return list(map(Entry._make, saved["entries"])), list(map(Skipped._make, saved["skipped"]))
+    if saved := _load_cache(root, "entries", digest_of_all):
+        return list(map(Entry._make, saved["entries"])), list(map(Skipped._make, saved["skipped"]))
 
     layout = Layout(root, stamps)
     caption_files = [layout.caption_file(path) for path in layout.media]
     readers: dict[str, Callable[[str], Record]] = dict.fromkeys(layout.media, _read_media)
-    readers.update(dict.fromkeys(filter(None, caption_files), _read_caption))
+    readers.update(dict.fromkeys(filter(None, caption_files), lambda file: [read_caption(file)]))
     records = _current_records(root, readers, stamps)
 
     entries, skipped = [], layout.skipped
-    with _collector_paused():
-        for path, caption_file in zip(layout.media, caption_files, strict=True):
-            try:
-                kind, frames, width, height, fps, digest = _findings(records[path])
-                caption = _findings(records[caption_file], f"its caption {caption_file}: ")[0] if caption_file else ""
-                caption = caption or layout.listed_caption(path)
-            except UnreadableFile as error:
-                skipped.append(Skipped(path, str(error)))
-                continue
-            embedding = layout.embedding_file(path)
-            stamp = stamps[embedding] if embedding else ""
-            entries.append(Entry(path, kind, frames, width, height, fps, caption, embedding, digest, stamp))
+    for path, caption_file in zip(layout.media, caption_files, strict=True):
+        try:
+            kind, frames, width, height, fps, digest = _findings(records[path])
+            caption = _findings(records[caption_file], f"its caption {caption_file}: ")[0] if caption_file else ""
+            caption = caption or layout.listed_caption(path)
+        except UnreadableFile as error:
+            skipped.append(Skipped(path, str(error)))
+            continue
+        embedding = layout.embedding_file(path)
+        stamp = stamps[embedding] if embedding else ""
+        entries.append(Entry(path, kind, frames, width, height, fps, caption, embedding, digest, stamp))
     if entries and all(record[0] for record in records.values()):
         _save_cache(root, "entries", {"entries": entries, "skipped": skipped}, digest_of_all)
     return entries, skipped
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """For making many lasting objects. They would set off full collections, each of which walks all of torch's."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _findings(record: Record, context: str = "") -> list[Any]:
@@ -138,10 +122,6 @@ def _read_media(location: str) -> Record:
     with Source(location) as source:
         info = probe_source(source)
         return [info.kind, info.frames, info.width, info.height, info.fps, source.digest()]
-
-
-def _read_caption(location: str) -> Record:
-    return [read_caption(location)]
 
 
 def _current_records(
@@ -193,7 +173,7 @@ def _cache_header(body: bytes, key: str) -> bytes:
 
 
 def _load_cache(root: str, name: str, key: str = "") -> dict[str, Any]:
-    with suppress(OSError), _collector_paused():
+    with suppress(OSError):
         header, _, body = (storage.cache_dir("index", root) / f"{name}.jsonl").read_bytes().partition(b"\n")
         if header == _cache_header(body, key):
             return json.loads(body)

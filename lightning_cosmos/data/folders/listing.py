@@ -1,10 +1,10 @@
 """The files under a folder, local or remote."""
 
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightning_cosmos import storage
-from lightning_cosmos.errors import InputError, brief
+from lightning_cosmos.errors import InputError, explained, require
 from lightning_cosmos.storage.reading import local_stamp, remote_stamp
 
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"})
@@ -17,14 +17,11 @@ class Skipped(NamedTuple):
 
 def list_files(root: str) -> tuple[dict[str, str], list[Skipped]]:
     """Each visible file's relative path with a stamp that changes when the file does, and the unreadable folders."""
-    try:
-        return _list_local(root) if storage.is_local(root) else (_list_remote(root), [])
-    except FileNotFoundError:
-        raise InputError(f"the data folder {root} does not exist; check the path") from None
-    except NotADirectoryError:
-        raise InputError(f"{root} is a file; give the folder that holds the clips or images") from None
-    except Exception as error:
-        raise InputError(f"cannot list {root} ({brief(error)}); check the path and your access to it") from error
+    with explained(InputError, f"cannot list {root}", "check the path and your access to it"):
+        fs, folder = storage.filesystem(root)
+        require(storage.exists(root), f"the data folder {root} does not exist; check the path")
+        require(fs.isdir(folder), f"{root} is a file; give the folder that holds the clips or images")
+        return _list_local(root) if storage.is_local(root) else (_list_remote(fs, folder), [])
 
 
 def _is_hidden(name: str) -> bool:
@@ -63,16 +60,10 @@ def _list_local(root: str) -> tuple[dict[str, str], list[Skipped]]:
     return stamps, unreadable
 
 
-def _list_remote(root: str) -> dict[str, str]:
-    fs, folder = storage.filesystem(root)
+def _list_remote(fs: Any, folder: str) -> dict[str, str]:
     prefix = folder.rstrip("/") + "/"
-    found = fs.find(folder, detail=True)
-    if not found:
-        raise FileNotFoundError(root)
-    if list(found) == [folder]:
-        raise NotADirectoryError(root)
     return {
         path[len(prefix) :]: remote_stamp(details)
-        for path, details in found.items()
+        for path, details in fs.find(folder, detail=True).items()
         if path.startswith(prefix) and not any(map(_is_hidden, path[len(prefix) :].split("/")))
     }

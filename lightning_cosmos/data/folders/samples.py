@@ -1,11 +1,11 @@
 """A folder's clips and images as samples."""
 
-from collections import OrderedDict
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
+from cachetools import FIFOCache
 from torch import Tensor
 
 from lightning_cosmos import contracts
@@ -30,17 +30,9 @@ class ClipSettings:
         return range(0, resampled_length(entry, self.fps) - self.num_frames + 1, self.stride)
 
 
-class ClipFiles(Protocol):
-    """The files themselves, or their cache."""
-
-    settings: ClipSettings
-
-    def load(self, entry: Entry, start: int) -> tuple[Tensor, Tensor | None]:
-        """uint8 pixels or latents (C, T, H, W), and the text's embedding if it is stored."""
-
-
 class FolderSamples(SampleSource):
-    def __init__(self, files: ClipFiles, entries: list[Entry], text_length: int) -> None:
+    def __init__(self, files: Any, entries: list[Entry], text_length: int) -> None:
+        """`files` is a `FileSamples` or a `LatentCache`."""
         self.files, self.entries, self.text_length = files, entries, text_length
 
     def __len__(self) -> int:
@@ -72,8 +64,7 @@ class FileSamples:
 
     def __init__(self, root: str, settings: ClipSettings, cache_bytes: int = 0, embeddings: bool = True) -> None:
         self.root, self.settings, self.embeddings = root, settings, embeddings
-        self._capacity = cache_bytes // (settings.height * settings.width * 3 + 400)  # with Python's overhead
-        self._frames: OrderedDict[tuple[str, int], np.ndarray] = OrderedDict()
+        self._frames: FIFOCache = FIFOCache(cache_bytes // (settings.height * settings.width * 3 + 400))  # and overhead
 
     def pixels(self, entry: Entry, start: int) -> Tensor:
         location, settings = f"{self.root}/{entry.path}", self.settings
@@ -83,16 +74,13 @@ class FileSamples:
             frames = np.stack([self._frames[key] for key in keys])
         else:
             frames = read_frames(location, indices, (settings.height, settings.width))
-            if len(keys) <= self._capacity:
+            if len(keys) <= self._frames.maxsize:
                 self._frames.update((key, frame.copy()) for key, frame in zip(keys, frames, strict=True))
-                while len(self._frames) > self._capacity:
-                    self._frames.popitem(last=False)
         return torch.from_numpy(np.array(frames.transpose(3, 0, 1, 2), order="C"))
 
-    def text(self, entry: Entry) -> Tensor | None:
-        if entry.embedding is None or not self.embeddings:
-            return None
-        return torch.from_numpy(np.array(read_embedding(f"{self.root}/{entry.embedding}")))
+    def text(self, entry: Entry) -> Any:
+        """Its precomputed embedding, or else its caption."""
+        return torch.tensor(read_embedding(f"{self.root}/{entry.embedding}")) if entry.embedding else entry.caption
 
     def load(self, entry: Entry, start: int) -> tuple[Tensor, Tensor | None]:
-        return self.pixels(entry, start), self.text(entry)
+        return self.pixels(entry, start), self.text(entry) if self.embeddings and entry.embedding else None

@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from safetensors import SafetensorError
 
-from lightning_cosmos.errors import InputError, brief, require
+from lightning_cosmos.errors import InputError, explained, require
 from lightning_cosmos.networks import sources
 from lightning_cosmos.storage.recipes import Recorded
 from lightning_cosmos.storage.redaction import redact
@@ -76,13 +75,9 @@ class PretrainedEncoder(Encoder):
         if self._model is None:
             name = type(self).__name__
             require(self.source, f"{name} needs a source: a local folder or a Hugging Face id.")
-            try:
-                with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-                    model, report = self._load(str(self.source))
-            except InputError:
-                raise
-            except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-                raise InputError(f"{name} cannot load {self.source} ({brief(error)}). Check its source.") from error
+            failure = explained(InputError, f"{name} cannot load {self.source}", "Check its source.")
+            with failure, torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+                model, report = self._load(str(self.source))
             if missing := sorted(report["missing_keys"]):  # the libraries would only warn, and use random values
                 raise InputError(f"{self.source} lacks {missing[0]}, which {name} needs. Check its source.")
             self._model = model.eval().requires_grad_(False)

@@ -1,5 +1,6 @@
 """The one owner of the fast path: what is switched on, when it may be used, and how long rounded weights are good."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_cosmos import internals
 from lightning_cosmos.errors import log, require
-from lightning_cosmos.kernels import has_triton
+from lightning_cosmos.kernels.dispatch import has_triton
 from lightning_cosmos.networks.fast.block_graphs import BlockGraphs
 from lightning_cosmos.networks.fast.blocks import BlockForward, Recompute
 from lightning_cosmos.networks.fast.matrices import StackedBlock
@@ -29,9 +30,7 @@ _FP8_ALIGNMENT = 16  # of both dimensions of a weight
 class FastPath:
     """One for each run of a trainer."""
 
-    def __init__(
-        self, compile: bool = False, recompute: Recompute = False, fp8: bool = False, graphs: bool = False
-    ) -> None:
+    def __init__(self, compile: bool, recompute: Recompute, fp8: bool, graphs: bool) -> None:
         self.compile, self.recompute, self.fp8, self.graphs = compile, recompute, fp8, graphs
         self.runner: WorkingWeights | BlockGraphs | None = None
         self._good_for: tuple | None = None  # the state of the weights that were rounded, until the update ends
@@ -98,10 +97,8 @@ class FastPath:
     def _renew(self, blocks: nn.ModuleList, trainer: Any) -> None:
         graphs = self.graphs and _has_graphs(trainer.strategy.root_device) and not self._restless
         # Recomputation is chosen to save memory, and FSDP has rounded copies of its own.
-        allowed = trainer.precision in ("bf16-mixed", "16-mixed") and not (
-            self.recompute or sharding.fsdp_units(blocks)
-        )
-        if not (graphs or trainer.accumulate_grad_batches > 1) or not allowed or not _can_borrow(blocks):
+        excluded = self.recompute or sharding.fsdp_units(blocks) or trainer.precision not in ("bf16-mixed", "16-mixed")
+        if not (graphs or trainer.accumulate_grad_batches > 1) or excluded or not _can_borrow(blocks):
             self.runner = None
         elif self.runner is None:
             self.runner = BlockGraphs() if graphs else WorkingWeights()
@@ -173,12 +170,8 @@ def _use_fp8(model: nn.Module, device: torch.device) -> None:
         optional_import("torchao.float8", "fp8")
     blocks = [block for block in model.modules() if isinstance(block, StackedBlock)]
     # The other products are too small to repay their casts.
-    large = [
-        layers for block in blocks for name, layers in block.stacks().items() if name not in block.SMALL + block.ON_TEXT
-    ]
-    aligned = [
-        layer for layers in large for layer in layers if all(n % _FP8_ALIGNMENT == 0 for n in layer.weight.shape)
-    ]
+    large = [layers for b in blocks for name, layers in b.stacks().items() if name not in b.SMALL + b.ON_TEXT]
+    aligned = [layer for layers in large for layer in layers if math.gcd(*layer.weight.shape) % _FP8_ALIGNMENT == 0]
     require(aligned, "FP8 needs a CosmosDiT whose widths are multiples of 16. Leave out --config fp8.")
     for layer in aligned:
         layer.fp8 = True

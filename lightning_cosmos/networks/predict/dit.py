@@ -11,10 +11,9 @@ from lightning_cosmos.kernels.cross_attention import text_lengths
 from lightning_cosmos.kernels.modulation import add_and_modulate
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.networks.network import Network, Pretrained, materialise
-from lightning_cosmos.networks.predict import export
+from lightning_cosmos.networks.predict.files import open_pretrained, write_diffusers, write_native
 from lightning_cosmos.networks.predict.layers import AdaLN, Block, TimeEmbedding, rope_table
 from lightning_cosmos.networks.predict.new_parts import INPUT_WEIGHT, silence_new_parts, widen
-from lightning_cosmos.networks.predict.pretrained import open_pretrained
 from lightning_cosmos.parallel import sharding
 from lightning_cosmos.storage.recipes import class_path, describe
 
@@ -123,7 +122,7 @@ class CosmosDiT(Network):
         return widen(base, self.get_parameter(INPUT_WEIGHT).shape[1], after=self.config["out_channels"] * patch)
 
     def write_weights(self, weights: dict[str, Tensor], format: str, place: str) -> None:
-        (export.write_diffusers if format == "diffusers" else export.write_native)(weights, self.config, place)
+        (write_diffusers if format == "diffusers" else write_native)(weights, self.config, place)
 
     def recipe(self) -> dict[str, Any]:
         return self.export_recipe() if self._class_path == class_path(CosmosDiT) else super().recipe()

@@ -6,20 +6,9 @@ from typing import Any
 
 from lightning_cosmos.errors import require
 
-_SHARED_SETTINGS = (
-    "in_channels",
-    "out_channels",
-    "num_attention_heads",
-    "attention_head_dim",
-    "num_layers",
-    "mlp_ratio",
-    "text_embed_dim",
-    "adaln_lora_dim",
-    "max_size",
-    "patch_size",
-    "rope_scale",
-    "concat_padding_mask",
-)
+_SHARED_SETTINGS = ["in_channels", "out_channels", "num_attention_heads", "attention_head_dim", "num_layers"]
+_SHARED_SETTINGS += ["mlp_ratio", "text_embed_dim", "adaln_lora_dim", "max_size", "patch_size", "rope_scale"]
+_SHARED_SETTINGS += ["concat_padding_mask"]
 
 _ATTENTION = {"to_q": "q_proj", "to_k": "k_proj", "to_v": "v_proj", "to_out.0": "output_proj"}
 _ATTENTION |= {"norm_q": "q_norm", "norm_k": "k_norm"}

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.networks.network import Pretrained
 from lightning_cosmos.networks.predict.layers import Block
 from lightning_cosmos.parallel import sharding
@@ -22,20 +23,16 @@ def widen(base: Pretrained, columns: int, after: int) -> Pretrained:
 
 def silence_new_parts(module: nn.Module, names: list[str], prefix: str = "") -> None:
     """A new part is a submodule that has only new weights. Zeroing all of its layers would stop it from learning."""
-    gated = any(
-        f"{prefix}{name}" in names and p.ndim < 2 and _is_zero(p) for name, p in module.named_parameters(recurse=False)
-    )
+    gates = [p for name, p in module.named_parameters(recurse=False) if prefix + name in names and p.ndim < 2]
     for child_name, child in module.named_children():
-        path = f"{prefix}{child_name}."
-        weights = {name: p for name, p in child.named_parameters() if "lora_" not in name}
-        if isinstance(child, nn.ModuleList | nn.ModuleDict | Block) or any(
-            path + name not in names for name in weights
-        ):
+        path, is_container = f"{prefix}{child_name}.", isinstance(child, nn.ModuleList | nn.ModuleDict | Block)
+        weights = {name: p for name, p in child.named_parameters() if not is_adapter(path + name)}
+        if is_container or any(path + name not in names for name in weights):
             silence_new_parts(child, names, path)
             continue
         layers = [name.rpartition(".")[0] for name, p in weights.items() if p.ndim > 1]
         # Behind a gate or a layer that its author has zeroed, a second zero would leave neither a gradient.
-        if layers and not gated and not any(_is_zero(p) for name, p in weights.items() if not name.endswith("bias")):
+        if layers and not any(map(_is_zero, gates + [p for name, p in weights.items() if not name.endswith("bias")])):
             for parameter in child.get_submodule(layers[-1]).parameters(recurse=False):
                 sharding.local(parameter).zero_()
 

@@ -12,8 +12,7 @@ from torch.testing import assert_close
 from lightning_cosmos import storage
 from lightning_cosmos.errors import InputError
 from lightning_cosmos.networks import CosmosDiT, T5TextEncoder, WanTokenizer
-from lightning_cosmos.networks.predict import export
-from lightning_cosmos.networks.predict.pretrained import open_pretrained
+from lightning_cosmos.networks.predict.files import open_pretrained
 from tests import tiny_models
 from tests.tiny_models import native_state, transformer, write_native, write_pipeline
 
@@ -167,7 +166,7 @@ def test_weights_on_s3_are_fetched_again_when_they_change(tmp_path, bucket):
 def test_large_exports_are_sharded_and_replace_an_earlier_one_whole(tmp_path, monkeypatch):
     config = CosmosDiT(**tiny_models.ARCHITECTURE).config
     for seed, limit, files in ((0, 10**9, 2), (1, 60_000, 5), (2, 10**9, 2)):
-        monkeypatch.setattr(export, "MAX_SHARD_BYTES", limit)
-        export.write_diffusers(transformer(seed).state_dict(), config, str(tmp_path))
+        monkeypatch.setattr(files, "MAX_SHARD_BYTES", limit)
+        files.write_diffusers(transformer(seed).state_dict(), config, str(tmp_path))
         assert len(list(tmp_path.iterdir())) == files
         assert_same_weights(CosmosTransformer3DModel.from_pretrained(tmp_path), transformer(seed))

@@ -1,16 +1,20 @@
-"""`cosmos fit` and `cosmos validate`, from their options."""
+"""The jobs that take a config: `cosmos fit`, `validate` and `prepare`."""
 
+import os
 from collections.abc import Sequence
+
+import torch
 
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints import find
 from lightning_cosmos.data.folders.datamodule import FolderDataModule
-from lightning_cosmos.errors import log, require
+from lightning_cosmos.data.folders.shapes import write_world
+from lightning_cosmos.errors import InputError, log, require
 from lightning_cosmos.loggers.rows import EVAL_FILE
+from lightning_cosmos.modules import DiffusionModule
 from lightning_cosmos.runs.folder import CONFIG_FILE
+from lightning_cosmos.runs.loading import usable_device
 from lightning_cosmos.runs.wiring import CosmosCLI
-from lightning_cosmos.storage.background import within
-from lightning_cosmos.storage.redaction import redact
 
 
 def fit_run(args: Sequence[str]) -> None:
@@ -25,7 +29,7 @@ def fit_run(args: Sequence[str]) -> None:
         log.info(f"Finished at iteration {trainer.global_step}.")
     places = {"Run folder": root}
     try:
-        names = within(10, lambda: storage.list_names(root))
+        names = storage.within(10, lambda: storage.list_names(root))
         places |= {
             name.partition(".")[0].title(): f"{root}/{name}" for name in ("metrics.jsonl", "samples") if name in names
         }
@@ -36,7 +40,7 @@ def fit_run(args: Sequence[str]) -> None:
     if isinstance(cli.datamodule, FolderDataModule) and trainer.has_trained and (data := cli.datamodule.footage()):
         places["Data"] = data
     for name, place in places.items():
-        log.info(f"  {name + ':':12}{redact(place)}")
+        log.info(f"  {name + ':':12}{storage.redact(place)}")
 
 
 def validate_run(args: Sequence[str]) -> None:
@@ -61,3 +65,30 @@ def validate_run(args: Sequence[str]) -> None:
     trainer.validate(model, datamodule=cli.datamodule, verbose=False, **given)
     if trainer.is_global_zero:
         log.info(f"Wrote {storage.join(trainer.default_root_dir, EVAL_FILE)}")
+
+
+def _from_environment(default: int, *names: str) -> int:
+    return next((int(os.environ[name]) for name in names if name in os.environ), default)
+
+
+def prepare_run(args: Sequence[str], shard: int | None, num_shards: int | None, device: str | None) -> None:
+    shard = _from_environment(0, "RANK", "SLURM_PROCID") if shard is None else shard
+    num_shards = _from_environment(1, "WORLD_SIZE", "SLURM_STEP_NUM_TASKS") if num_shards is None else num_shards
+    require(0 <= shard < num_shards, "--shard counts from 0, and must be less than --num_shards.")
+    cli = CosmosCLI(args, "prepare")
+    model, data = cli.model, cli.datamodule
+    if not isinstance(model, DiffusionModule) or not isinstance(data, FolderDataModule):
+        raise InputError("`cosmos prepare` works with DiffusionModule and FolderDataModule.")
+    require(data.cache, "Say where the cache goes: --data.cache DIR")
+    folder = data.folder(cli.trainer.default_root_dir)
+    if folder is None:
+        raise InputError("There is no data. Give a folder of clips or images: --data.root DIR")
+    if data.root is None:
+        write_world(folder, data.demo_files, data.settings.num_frames)
+    entries = data.index(folder)
+    frames, *size = data.clip_size
+    model.check_size(frames if any(entry.kind == "video" for entry in entries) else 1, *size)
+    if device is None and torch.cuda.is_available() and cli.plain_config["trainer"]["accelerator"] != "cpu":
+        device = f"cuda:{_from_environment(0, 'LOCAL_RANK', 'SLURM_LOCALID') % torch.cuda.device_count()}"
+    place = usable_device(device or "cpu")
+    data.latent_cache(model).prepare(folder, entries, model, place, (shard, num_shards), data.num_workers)

@@ -1,40 +1,41 @@
-"""Reading released weights. Tensors are mapped from disk, so the ranks of a machine share one copy."""
+"""Released files in and out. Tensors are mapped from disk, so the ranks of a machine share one copy."""
 
 import io
 import json
 import math
 import pickle
 import zipfile
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
-from lightning_cosmos.errors import InputError, brief, log, require
+from lightning_cosmos import storage
+from lightning_cosmos.errors import InputError, explained, log, require
 from lightning_cosmos.networks import sources
 from lightning_cosmos.networks.network import Pretrained
 from lightning_cosmos.networks.predict import layouts
-from lightning_cosmos.networks.weight_files import EXPORT_VERSION, EXPORT_VERSION_KEY
+from lightning_cosmos.networks.weight_files import EXPORT_VERSION, EXPORT_VERSION_KEY, write_safetensors
 
 DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 # By width and input channels, the Video2World releases.
 _RELEASED_ROPE_SCALES = {(2048, 17): (1.0, 3.0, 3.0), (5120, 17): (20 / 24, 2.0, 2.0)}
+MAX_SHARD_BYTES = 10 * 10**9
 
 
 def open_pretrained(source: str, ema: bool | None = None, given: Mapping[str, Any] | None = None) -> Pretrained:
     """`given` holds the settings that the user has chosen; they must not contradict the source's."""
     given = {name: tuple(value) if isinstance(value, list) else value for name, value in (given or {}).items()}
     path = sources.component(sources.locate(source, "transformer"), "transformer")
-    try:
+    with explained(InputError, f"Cannot read the weights in {source}", "Download them again."):
         if not path.is_dir():
             return _read_single_file(path, source, ema, given)
         architecture, weights = _read_diffusers(path, source)
-    except (SafetensorError, json.JSONDecodeError, RuntimeError, EOFError, OSError) as error:
-        raise InputError(f"Cannot read the weights in {source} ({brief(error)}). Download them again.") from error
     for name, value in architecture.items():
         stated = tuple(value) if isinstance(value, list) else value
         chosen = given.get(name, stated)
@@ -113,3 +114,34 @@ def _read_torch(file: Path, source: str) -> Any:
         raise InputError(
             f"{source} is damaged, or holds objects whose loading could run code. Give a file of plain tensors."
         ) from error
+
+
+def write_diffusers(weights: Mapping[str, Tensor], architecture: Mapping[str, Any], folder: str) -> None:
+    shards: list[dict[str, Tensor]] = [{}]
+    for name, tensor in weights.items():
+        if shards[-1] and sum(t.nbytes for t in shards[-1].values()) + tensor.nbytes > MAX_SHARD_BYTES:
+            shards.append({})
+        shards[-1][name] = tensor
+    stem = DIFFUSERS_WEIGHTS.removesuffix(".safetensors")
+    numbered = [f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors" for number in range(1, len(shards) + 1)]
+    files = dict(zip(numbered if len(shards) > 1 else [DIFFUSERS_WEIGHTS], shards, strict=True))
+    for file, shard in files.items():
+        write_safetensors(shard, storage.join(folder, file))
+    index = storage.join(folder, f"{DIFFUSERS_WEIGHTS}.index.json")
+    for name in storage.list_names(folder):  # an earlier export's, whose index would take precedence
+        if name.startswith(stem) and name not in files:
+            storage.remove(storage.join(folder, name))
+    if len(shards) > 1:
+        places = {name: file for file, shard in files.items() for name in shard}
+        size = sum(tensor.nbytes for tensor in weights.values())
+        storage.write_bytes(index, json.dumps({"metadata": {"total_size": size}, "weight_map": places}).encode())
+    config = {**layouts.to_diffusers_config(architecture), EXPORT_VERSION_KEY: EXPORT_VERSION}
+    storage.write_bytes(storage.join(folder, "config.json"), json.dumps(config, indent=2).encode())
+
+
+def write_native(weights: Mapping[str, Tensor], architecture: Mapping[str, Any], file: str) -> None:
+    state: Any = OrderedDict((f"net.{layouts.native_name(name)}", tensor) for name, tensor in weights.items())
+    # As a state dict's metadata, because NVIDIA's loader expects every key to be a tensor.
+    state._metadata = {"lightning_cosmos": {"format_version": EXPORT_VERSION, "architecture": dict(architecture)}}
+    with storage.open_atomic(file) as stream:
+        torch.save(state, stream)
