@@ -1,10 +1,11 @@
 # Each target sets up the virtual environment that it needs.
+# Python 3.11 or newer.
 PYTHON ?= python3
 # The torch to install. The default keeps the first set-up to a known release; try TORCH=torch for the newest.
 TORCH ?= torch==2.13.0
 PYTEST = .venv-test/bin/python -m pytest
 
-.PHONY: quickstart test test-slow test-gpu soak lint
+.PHONY: quickstart test test-slow test-gpu soak lint docs
 
 quickstart: .venv/.ready
 	.venv/bin/cosmos fit --config configs/quickstart.yaml $(ARGS)
@@ -26,6 +27,9 @@ lint: .venv-test/.ready
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
+
+docs: .venv-test/.ready
+	.venv-test/bin/python -m docs.generate_api
 
 .venv-test/.ready: EXTRAS = [dev]
 .venv/.ready .venv-test/.ready: pyproject.toml

@@ -1,4 +1,4 @@
-# Overlay: FP8 matrix products on an H100 or newer
+# Overlay: FP8 matrix multiplications on an H100 or newer
 trainer:
   precision: bf16-mixed
 model:

@@ -1,11 +1,11 @@
-# Post-train all of Predict2-14B, sharded over 8 or more 80 GB cards
+# Fine-tune all of Predict2-14B, sharded over 8 or more 80 GB GPUs
 trainer:
   default_root_dir: runs/predict2_14b_fsdp
   accelerator: gpu
   devices: auto
   strategy:
     class_path: lightning_cosmos.parallel.FSDP2Strategy
-    init_args: {sync_micro_batches: true} # whole gradients of this model would not fit
+    init_args: {sync_micro_batches: true} # unsharded gradients of this model would not fit
   precision: bf16-mixed
   max_steps: 2000
 model:

@@ -1,4 +1,4 @@
-# Post-train all of Predict2-2B on one 80 GB card
+# Fine-tune all of Predict2-2B on one 80 GB GPU
 trainer:
   default_root_dir: runs/predict2_2b_full
   accelerator: gpu

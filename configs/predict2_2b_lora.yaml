@@ -1,4 +1,4 @@
-# Post-train Predict2-2B with LoRA; from a cache it fits a 24 GB card
+# Fine-tune Predict2-2B with LoRA; with a latent cache it fits a 24 GB GPU
 trainer:
   default_root_dir: runs/predict2_2b_lora
   accelerator: gpu

@@ -1,4 +1,4 @@
-# Post-train Predict2.5-2B with LoRA; needs precomputed text embeddings
+# Fine-tune Predict2.5-2B with LoRA; needs precomputed text embeddings
 trainer:
   default_root_dir: runs/predict2_5_2b_lora
   accelerator: gpu

@@ -8,7 +8,7 @@ model:
   net:
     class_path: lightning_cosmos.networks.CosmosDiT
     init_args:
-      in_channels: 4 # RGB and the mask of given frames
+      in_channels: 4 # RGB and the mask of conditioning frames
       out_channels: 3
       num_attention_heads: 4
       attention_head_dim: 24
@@ -17,7 +17,7 @@ model:
       text_embed_dim: 32
       adaln_lora_dim: 16
       patch_size: [1, 4, 4]
-      rope_scale: [0.02, 0.02, 0.02] # shorter waves, for so few patches
+      rope_scale: [0.02, 0.02, 0.02] # shorter RoPE wavelengths, for so few patches
   objective:
     class_path: lightning_cosmos.diffusion.RectifiedFlow
     init_args: {shift: 2.0}

@@ -17,7 +17,7 @@ model:
       text_embed_dim: 64
       adaln_lora_dim: 32
       patch_size: [1, 4, 4]
-      rope_scale: [0.02, 0.02, 0.02] # shorter waves, for so few patches
+      rope_scale: [0.02, 0.02, 0.02] # shorter RoPE wavelengths, for so few patches
   objective:
     class_path: lightning_cosmos.diffusion.RectifiedFlow
     init_args: {time_distribution: uniform}
