@@ -110,14 +110,12 @@ class Checkpointer(EveryN, Checkpoint):
         if stage != "fit":
             return
         self._start_checked = False
-        twins = callbacks_of(trainer, Checkpointer)
-        require(
-            sum(twin.folders(trainer)[0] == folder for twin in twins) == 1,
-            f"Two Checkpointers would prune each other's files in {folder}. Give each its own dirpath.",
-        )
+        savers = callbacks_of(trainer, Checkpointer)
+        alone = sum(saver.folders(trainer)[0] == folder for saver in savers) == 1
+        require(alone, f"Two Checkpointers would prune each other's files in {folder}. Give each its own dirpath.")
         ranks = Ranks.of(trainer, _host_group(trainer))
         self._saver = BackgroundSaver(folder, fallback, self.keep, self.timeout, ranks, lambda: feed_watchdogs(trainer))
-        self._stop = StopRequests(trainer, _host_group(trainer), self.resources) if twins[-1] is self else None
+        self._stop = StopRequests(trainer, _host_group(trainer), self.resources) if savers[-1] is self else None
         self.resources.callback(self._saver.close)
         position = self._position = Position(trainer, self.skip_trained_batches, lambda: feed_watchdogs(trainer))
         # Only an ordinary loader's replay needs more than Lightning's hooks. A stream keeps its own position.

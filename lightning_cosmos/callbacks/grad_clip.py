@@ -73,7 +73,8 @@ class GradClip(WindowedCallback):
         self._modalities.add(batch_modality(batch, pl_module, self.modality_fn))
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None and _has_gradients(optimizer):
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        if scaler and any(p.grad is not None for group in optimizer.param_groups for p in group["params"]):
             internals.unscale_once(scaler, optimizer)  # also lets the scaler see an overflow before we hide it
         self._stepped = True
         if (result := self.clip(optimizer, trainer.strategy.root_device)) is None:
@@ -129,10 +130,6 @@ class GradClip(WindowedCallback):
         row = {f"clip_grad_norm/{name}": total.mean for name, total in norms.items() if total.weight}
         row["clip_grad_norm/nonfinite_steps"] = round(totals["nonfinite"].sum)
         emit(trainer, {**row, "iteration": iteration}, iteration)
-
-
-def _has_gradients(optimizer: Optimizer) -> bool:
-    return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
 
 
 def _local_gradients(optimizer: Optimizer, flat_shards: int) -> Iterator[_Lot]:

@@ -17,9 +17,9 @@ from lightning_cosmos.parallel.strategy import FSDP2Strategy
 
 
 class PowerEMA(ScopedCallback):
-    """Keep a power-function average of the trainable weights (Karras et al. 2024), and validate and test with it.
+    """Keep a power-function EMA of the trainable weights (Karras et al. 2024), and validate and test with it.
 
-    The average is float32, sharded like the model, and stored in checkpoints under `ema_state_dict`.
+    The EMA is float32, sharded like the model, and stored in checkpoints under `ema_state_dict`.
 
     Args:
         rate: The relative width of the averaging profile, below 0.2886.
@@ -147,9 +147,9 @@ class PowerEMA(ScopedCallback):
 
     @contextmanager
     def applied(self, module: nn.Module) -> Iterator[None]:
-        """Inside, the module has the averaged weights."""
+        """Inside, the module has the EMA weights."""
         if not self._average:
-            log.warning("PowerEMA has no average in this process, so the module keeps its own weights.")
+            log.warning("PowerEMA has no EMA weights in this process, so the module keeps its own weights.")
         outermost = self._backup is None
         self._apply(module)
         try:

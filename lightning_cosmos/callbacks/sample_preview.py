@@ -25,13 +25,13 @@ _MIN_TILE_PIXELS = 96  # tiny samples are enlarged to be seen
 class SamplePreview(EveryN):
     """Write a grid of samples to `samples/iter_N.gif`, and to W&B, with the EMA weights if there are any.
 
-    A `DiffusionModule` draws them with the same noise each time, for `prompts` or else for validation captions. Other
+    A `DiffusionModule` samples from the same noise each time, for `prompts` or else for validation captions. Other
     models need `sample_fn`.
 
     Args:
         every_n: Optimizer steps between previews; there is also one at `max_steps`. 0 for none.
-        prompts: Captions to draw.
-        num_samples: How many to draw, if there are no prompts.
+        prompts: Captions to generate.
+        num_samples: How many to generate, if there are no prompts.
         steps: Sampler steps.
         guidance: Guidance strength; 0 is none.
         seed: Seed of the noise.

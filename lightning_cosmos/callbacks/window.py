@@ -166,8 +166,8 @@ class WindowedCallback(EveryN):
 
     def _slot(self, trainer: Trainer) -> str:
         # Lightning's own callback state allows neither a collective nor two equal instances.
-        twins = [other for other in callbacks_of(trainer, WindowedCallback) if other.state_key == self.state_key]
-        return f"{self.state_key}#{twins.index(self)}"
+        alike = [other for other in callbacks_of(trainer, WindowedCallback) if other.state_key == self.state_key]
+        return f"{self.state_key}#{alike.index(self)}"
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == 0 or trainer.global_step != self._iteration:  # left over from another run

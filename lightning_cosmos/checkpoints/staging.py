@@ -40,8 +40,9 @@ class HostBuffers:
 
     def stage(self, share: Share) -> Share:
         """A copy that training can no longer change. It is valid until the next call."""
-        on_gpu: dict[tuple[Any, ...], Tensor] = {}
-        map_leaves([share.meta, share.pieces], lambda x: _is_dense_cuda(x) and on_gpu.setdefault(_identity(x), x))
+        leaves: list[Any] = []
+        map_leaves([share.meta, share.pieces], leaves.append)
+        on_gpu = {_identity(x): x for x in leaves if isinstance(x, Tensor) and x.is_cuda and x.layout == torch.strided}
         devices = {tensor.device for tensor in on_gpu.values()}
         if devices:
             self.reserve((tensor.nbytes for tensor in on_gpu.values()), next(iter(devices)))
@@ -70,10 +71,6 @@ class HostBuffers:
         while self._locked:
             torch.cuda.cudart().cudaHostUnregister(self._locked.pop())
         self._buffers.clear()
-
-
-def _is_dense_cuda(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_cuda and value.layout == torch.strided
 
 
 def _identity(tensor: Tensor) -> tuple[Any, ...]:

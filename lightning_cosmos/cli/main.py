@@ -13,7 +13,7 @@ from lightning_cosmos.runs.configs import shipped_configs
 COMMANDS = {
     "fit": "train; the same command resumes",
     "validate": "measure the validation loss of a run",
-    "sample": "draw a video or image from a run",
+    "sample": "generate a video or image from a run",
     "check": "say which files of a data folder will be used",
     "prepare": "cache latents and text embeddings",
     "export": "write a run's weights for diffusers or NVIDIA's code",

@@ -28,10 +28,8 @@ class Conditioning(Recorded):
 
     def __post_init__(self) -> None:
         chances = self.frame_probabilities
-        require(
-            math.isclose(sum(chances), 1, abs_tol=1e-3) and min(chances) >= 0,
-            f"Conditioning: frame_probabilities are {chances}; use chances that add up to 1.",
-        )
+        add_up = math.isclose(sum(chances), 1, abs_tol=1e-3) and min(chances) >= 0
+        require(add_up, f"Conditioning: frame_probabilities are {chances}; use chances that add up to 1.")
         require(0 <= self.frame_dropout <= 1 and 0 <= self.text_dropout <= 1, "Conditioning: dropouts lie in [0, 1].")
 
     @property

@@ -41,6 +41,7 @@ class RectifiedFlow(Objective):
         return self._shifted(1 - (u * _TIMESTEPS).floor().clamp(max=_TIMESTEPS - 1) / _TIMESTEPS)
 
     def velocity(self, net: Net, x: Tensor, sigma_BT: Tensor, latents: Tensor, given_BT: Tensor) -> Tensor:
+        """The network's prediction for `x`, with the given frames of `latents` put in."""
         if self.conditional_frame_timestep >= 0:
             sigma_BT = sigma_BT.masked_fill(given_BT, self.conditional_frame_timestep / _TIMESTEPS)
         return net(torch.where(per_frame(given_BT), latents, x), sigma_BT)

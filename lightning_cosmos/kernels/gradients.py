@@ -67,17 +67,13 @@ def group_gradients(tensors: Sequence[Tensor]) -> list[TorchGradients]:
         if dtype in (torch.float32, torch.bfloat16, torch.float16) and has_triton(members[0].device):
             from lightning_cosmos.kernels.gradients_triton import TritonGradients
 
-            strided = [tensor for tensor in members if not tensor.is_contiguous() and not _is_dense(tensor)]
-            if strided:
-                groups.append(TorchGradients(strided))
-                members = [tensor for tensor in members if _is_dense(tensor)]
-            if members:
-                groups.append(TritonGradients(members))
-        else:
-            groups.append(TorchGradients(members))
+            dense = [tensor for tensor in members if _is_dense(tensor)]
+            groups += [TritonGradients(dense)] if dense else []
+            members = [tensor for tensor in members if not _is_dense(tensor)] if len(dense) < len(members) else []
+        groups += [TorchGradients(members)] if members else []
     return groups
 
 
 def _is_dense(tensor: Tensor) -> bool:
     """Whether it fills one stretch of memory, in any order of axes (channels-last, for one)."""
-    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
+    return tensor.is_contiguous() or tensor.permute(sorted(range(tensor.ndim), key=tensor.stride)[::-1]).is_contiguous()

@@ -87,8 +87,8 @@ def build_timeline(source: Source) -> Timeline:
     shown = np.flatnonzero(is_shown)
     shown = shown[shown >= start]
     ordered = ordered and bool((pts[shown] != _MISSING).all()) and len(np.unique(pts[shown])) == len(shown)
-    if ordered and format_name.startswith("mpeg"):
-        ordered = _clock_is_steady(dts[shown])
+    if ordered and format_name.startswith("mpeg"):  # these can be joined end to end, and their clock starts again
+        ordered = bool((np.diff(dts[shown][dts[shown] != _MISSING]) >= 0).all())
     keys = np.union1d(keys[(keys > start) & (position[keys] >= 0)], [start])
     if ordered:
         shown = shown[pts[shown] >= pts[first_row]]  # a cut into an open GOP leaves frames that cannot be decoded
@@ -138,11 +138,6 @@ def _read_packets(container: InputContainer, video: VideoStream) -> tuple[np.nda
     if not decoded or decoded[0].pts is None:
         raise UnreadableFile(f"no frame can be decoded; {REENCODE}")
     return np.array(rows, np.int64).reshape(-1, 6), decoded[0], decoded[0].pts
-
-
-def _clock_is_steady(dts: np.ndarray) -> bool:
-    """MPEG streams can be joined end to end, and then their clock starts again."""
-    return bool((np.diff(dts[dts != _MISSING]) >= 0).all())
 
 
 def _frame_times(ticks: np.ndarray, tick: float, nominal_fps: float) -> tuple[np.ndarray, float]:

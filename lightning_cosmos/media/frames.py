@@ -49,10 +49,8 @@ def read_frames(location: Location, indices: Sequence[int], size: Size | None = 
 
     `size` is (height, width): the picture is resized to cover it, then cropped around its centre.
     """
-    require(
-        len(indices) and indices[0] >= 0 and all(a <= b for a, b in pairwise(indices)),
-        "indices must be one or more frame numbers, from 0 up, in non-decreasing order",
-    )
+    in_order = len(indices) and indices[0] >= 0 and all(a <= b for a, b in pairwise(indices))
+    require(in_order, "indices must be one or more frame numbers, from 0 up, in non-decreasing order")
     if size is not None:
         require(len(size) == 2 and min(size) > 0, f"size must be a positive (height, width), not {size}")
         size = (size[0], size[1])

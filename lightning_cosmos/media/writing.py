@@ -25,10 +25,8 @@ def save_clip(clip: Any, out: storage.Location, *, fps: float = 16.0) -> None:
 
         save_clip(module.generate("a red disc moving left")[0], "disc.gif", fps=4)
     """
-    require(
-        clip.ndim == 4 and len(clip) == 3,
-        f"The clip is {tuple(clip.shape)}; give one of (3, T, H, W), such as generate(...)[0].",
-    )
+    is_one = clip.ndim == 4 and len(clip) == 3
+    require(is_one, f"The clip is {tuple(clip.shape)}; give one of (3, T, H, W), such as generate(...)[0].")
     storage.write_bytes(out, encode_media(clip.permute(1, 2, 3, 0).cpu().numpy(), os.path.splitext(out)[1], fps))
 
 
@@ -36,10 +34,8 @@ def encode_media(frames: np.ndarray, suffix: str, fps: float) -> bytes:
     """Encode uint8 RGB frames (T,H,W,3). A PNG shows them side by side."""
     suffix = suffix.lower()
     require(suffix in SUFFIXES, f"cannot write {suffix!r} files; use one of {', '.join(SUFFIXES)}")
-    require(
-        frames.dtype == np.uint8 and frames.ndim == 4 and frames.shape[3] == 3 and frames.size,
-        f"frames must be uint8 with shape (T,H,W,3), not {frames.dtype} with shape {frames.shape}",
-    )
+    are_rgb = frames.dtype == np.uint8 and frames.ndim == 4 and frames.shape[3] == 3 and frames.size
+    require(are_rgb, f"frames must be uint8 with shape (T,H,W,3), not {frames.dtype} with shape {frames.shape}")
     if suffix == ".png":
         Image.fromarray(np.concatenate(list(frames), axis=1)).save(output := io.BytesIO(), "PNG")
         return output.getvalue()

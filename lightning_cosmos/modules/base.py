@@ -168,7 +168,8 @@ class CosmosModule(Recorded, LightningModule):
 
     # Optimization
 
-    def _optimization(self, parameters: list[nn.Parameter]) -> tuple[Optimizer, LRScheduler | None]:
+    def _optimization(self) -> tuple[Optimizer, LRScheduler | None]:
+        parameters = [parameter for parameter in self.parameters() if parameter.requires_grad]
         optimizer = (self.make_optimizer or DEFAULT_OPTIMIZER)(parameters)
         undecided = optimizer.defaults.get("fused") is None and optimizer.defaults.get("foreach") is None
         fusable = all(p.is_floating_point() and p.device.type in ("cuda", "cpu") for p in parameters)
@@ -177,11 +178,8 @@ class CosmosModule(Recorded, LightningModule):
             optimizer = type(optimizer)(groups, fused=True)  # type: ignore[call-arg]
         return optimizer, self.make_scheduler(optimizer) if self.make_scheduler else None
 
-    def _trainable(self) -> list[nn.Parameter]:
-        return [parameter for parameter in self.parameters() if parameter.requires_grad]
-
     def configure_optimizers(self) -> Any:
-        optimizer, scheduler = self._optimization(self._trainable())
+        optimizer, scheduler = self._optimization()
         if scheduler is None:
             return optimizer
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
@@ -195,7 +193,7 @@ class CosmosModule(Recorded, LightningModule):
 
     def _apply_present_settings(self, checkpoint: dict[str, Any]) -> None:
         """Lightning would restore the stored rates and schedule, and so ignore changed ones. Replay ours instead."""
-        optimizer, scheduler = self._optimization(self._trainable())
+        optimizer, scheduler = self._optimization()
         stored = checkpoint["optimizer_states"][0]["param_groups"]
         require(
             [len(group["params"]) for group in stored] == [len(group["params"]) for group in optimizer.param_groups],

@@ -61,7 +61,7 @@ class Generation(BatchInputs):
         self._fast_path.drop()
         num_frames, height, width = self.sample_size(num_frames, height, width)
         require(isinstance(prompts, str) or len(prompts), "There are no prompts. Give one or more; they may be empty.")
-        self._check_extra(extra_inputs or {}, "The call")
+        self._check_extra(extra_inputs or {}, "`extra_inputs` (--extra_inputs FILE)")
         text, size = self.embed(prompts), self.tokenizer.latent_size(num_frames, height, width)
         latents = text.new_zeros(len(text), self.tokenizer.channels, *size, dtype=torch.float32)
         given_BT = text.new_zeros(len(text), size[0], dtype=torch.bool)

@@ -21,7 +21,7 @@ class ModelInputs(NamedTuple):
     Args:
         latents: The clean latents, (B, C, T, H, W).
         text: Its embeddings, (B, tokens, width).
-        given: True for the frames that the model is shown clean, (B, T). In training, None lets `conditioning` draw.
+        given: True for the frames that are shown clean, (B, T). In training, None leaves it to `conditioning`.
         weights: Of each frame's loss, (B, T). None weighs all alike.
         extra: Keyword arguments for the network, each a tensor with a row for each sample.
     """
@@ -75,9 +75,9 @@ class BatchInputs(StartWeights):
         return ModelInputs(latents, text, None if given is None else given.bool(), extra=extra)
 
     def is_image_batch(self, batch: Batch) -> bool:
+        has_one = isinstance(batch, Mapping) and (contracts.IMAGES in batch) != (contracts.VIDEO in batch)
         require(
-            isinstance(batch, Mapping) and (contracts.IMAGES in batch) != (contracts.VIDEO in batch),
-            "A batch must be a dict with exactly one of `video` (B, C, T, H, W) and `images` (B, C, H, W).",
+            has_one, "A batch must be a dict with exactly one of `video` (B, C, T, H, W) and `images` (B, C, H, W)."
         )
         return contracts.IMAGES in batch
 
@@ -107,8 +107,8 @@ class BatchInputs(StartWeights):
         self.clip_size = self.clip_size or tuple(contracts.trained_on(checkpoint).get("clip_size", ())) or None
 
     def _check_extra(self, extra: Mapping[str, Any], holder: str) -> None:
-        lacking = [name for name in self.extra_inputs if name not in extra]
-        require(not lacking, f"{holder} lacks {', '.join(lacking)}, which the model's extra_inputs name. Add it.")
+        for name in self.extra_inputs:
+            require(name in extra, f"{holder} lacks {name}, which is one of the model's extra inputs. Add it.")
 
     def _clips(self, batch: Batch) -> Tensor:
         return batch[contracts.IMAGES].unsqueeze(2) if self.is_image_batch(batch) else batch[contracts.VIDEO]

@@ -32,10 +32,8 @@ class LambdaLinear(LRScheduler):
         require(len(lengths) == 1 and 0 not in lengths, "LambdaLinear: give every list one value for each cycle.")
         columns = [value if isinstance(value, Sequence) else [value] * max(lengths) for value in settings]
         self.cycles = [list(cycle) for cycle in zip(*columns, strict=True)]
-        require(
-            all(0 <= warm_up < length for warm_up, length, *_ in self.cycles),
-            "LambdaLinear: warm_up_steps must be at least 0 and less than cycle_lengths.",
-        )
+        fit = all(0 <= warm_up < length for warm_up, length, *_ in self.cycles)
+        require(fit, "LambdaLinear: warm_up_steps must be at least 0 and less than cycle_lengths.")
         super().__init__(optimizer)
 
     def factor(self, step: float) -> float:

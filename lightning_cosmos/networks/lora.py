@@ -22,11 +22,6 @@ class Projection(nn.Linear):
         self.lora_scale = 1.0
         self.fp8 = False  # in training
 
-    def adapt(self, x: Tensor, output: Tensor) -> Tensor:
-        if self.lora_A is None or self.lora_B is None:
-            return output
-        return output + self.lora_B(self.lora_A(x) * self.lora_scale)
-
     def forward(self, x: Tensor) -> Tensor:
         return project(x, matrix_of([self]), self)
 
@@ -36,8 +31,11 @@ def project(x: Tensor, matrix: Matrix, *layers: Projection) -> Tensor:
     output = matrix.times(x)
     if all(layer.lora_A is None for layer in layers):
         return output
-    parts = output.chunk(len(layers), dim=-1)
-    return torch.cat([layer.adapt(x, part) for layer, part in zip(layers, parts, strict=True)], dim=-1)
+    parts = list(output.chunk(len(layers), dim=-1))
+    for index, layer in enumerate(layers):
+        if layer.lora_A is not None and layer.lora_B is not None:
+            parts[index] = parts[index] + layer.lora_B(layer.lora_A(x) * layer.lora_scale)
+    return torch.cat(parts, dim=-1)
 
 
 @dataclass(kw_only=True)

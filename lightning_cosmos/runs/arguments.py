@@ -69,6 +69,6 @@ def as_option(key: str, value: Any) -> str:
         return f"--{key}={value if isinstance(value, str | timedelta) else json.dumps(value, default=plain)}"
     except NotDescribable:
         raise InputError(
-            f"{key}: a config cannot record {repr(value)[:80]}. Give plain values, a class from outside any "
-            'function, or an object as {"class_path": "its.Class", "init_args": {...}}.'
+            f"{key}: a config cannot record {repr(value)[:80]}. Give plain values, or an object as "
+            '{"class_path": its class, "init_args": {...}}. The class cannot be defined inside a function.'
         ) from None

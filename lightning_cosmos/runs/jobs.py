@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 
@@ -28,15 +29,10 @@ def fit_run(args: Sequence[str]) -> None:
     if trainer.has_trained:
         log.info(f"Finished at iteration {trainer.global_step}.")
     places = {"Run folder": root}
-    try:
-        names = storage.within(10, lambda: storage.list_names(root))
-        places |= {
-            name.partition(".")[0].title(): f"{root}/{name}" for name in ("metrics.jsonl", "samples") if name in names
-        }
-        if checkpoints := find.list_checkpoints(trainer.checkpoint_folders()[0]):
-            places["Checkpoint"] = checkpoints[0].path
-    except Exception as error:  # the run is safe; only this summary is not
-        log.debug(f"cannot list the run folder: {error}")
+    with suppress(Exception):  # the run is safe; only this summary is not
+        for name in sorted({"metrics.jsonl", "samples"} & set(storage.within(10, lambda: storage.list_names(root)))):
+            places[name.partition(".")[0].title()] = f"{root}/{name}"
+        places["Checkpoint"] = find.list_checkpoints(trainer.checkpoint_folders()[0])[0].path
     if isinstance(cli.datamodule, FolderDataModule) and trainer.has_trained and (data := cli.datamodule.footage()):
         places["Data"] = data
     for name, place in places.items():
@@ -46,10 +42,8 @@ def fit_run(args: Sequence[str]) -> None:
 def validate_run(args: Sequence[str]) -> None:
     if args and not args[0].startswith("-"):
         run, *rest = args
-        config = storage.join(run, CONFIG_FILE)
-        require(
-            storage.exists(config), f"{run} has no {CONFIG_FILE}. Give a run folder; a checkpoint goes in --ckpt_path."
-        )
+        is_run = storage.exists(config := storage.join(run, CONFIG_FILE))
+        require(is_run, f"{run} has no {CONFIG_FILE}. Give a run folder; a checkpoint goes in --ckpt_path.")
         # The stored ckpt_path is where the run started from, and its machines may not be here.
         args = [f"--config={config}", f"--trainer.default_root_dir={run}", "--ckpt_path=null"]
         args += ["--trainer.devices=1", "--trainer.num_nodes=1", *rest]
@@ -58,10 +52,8 @@ def validate_run(args: Sequence[str]) -> None:
     folders = trainer.checkpoint_folders()
     given = {"ckpt_path": cli.config.ckpt_path} if cli.config.ckpt_path else {}
     has_weights = getattr(model, "pretrained", None) or getattr(model, "init_from", None)
-    require(
-        given or has_weights or find.list_checkpoints(*folders),
-        f"There is no checkpoint in {folders[0]}. Train first, or give --ckpt_path or --model.pretrained.",
-    )
+    found = given or has_weights or find.list_checkpoints(*folders)
+    require(found, f"There is no checkpoint in {folders[0]}. Train first, or give --ckpt_path or --model.pretrained.")
     trainer.validate(model, datamodule=cli.datamodule, verbose=False, **given)
     if trainer.is_global_zero:
         log.info(f"Wrote {storage.join(trainer.default_root_dir, EVAL_FILE)}")

@@ -67,11 +67,6 @@ _NOISE = (
 )
 
 
-class _Parser(LightningArgumentParser):
-    def error(self, message: str, ex: Exception | None = None) -> Any:
-        raise argparse.ArgumentError(None, message) from ex
-
-
 class CosmosCLI(LightningCLI):
     trainer: RunTrainer
 
@@ -87,7 +82,6 @@ class CosmosCLI(LightningCLI):
             trainer_defaults=dict(_TRAINER_DEFAULTS),
             seed_everything_default=0,
             parser_kwargs={"prog": f"cosmos {command}", **_STRICT_PARSER},
-            parser_class=_Parser,
             subclass_mode_model=True,
             subclass_mode_data=True,
             args=with_checked_configs(args),

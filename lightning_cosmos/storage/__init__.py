@@ -6,7 +6,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -126,17 +126,9 @@ def open_atomic(location: Location, check: Callable[[str], None] | None = None) 
     finally:
         with suppress(FileNotFoundError):
             os.unlink(partial)
-    _sync_folder(folder)
-
-
-def _sync_folder(folder: str) -> None:
-    """Make a rename survive a power cut, where the file system allows it."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    with suppress(OSError), ExitStack() as stack:  # makes the rename survive a power cut, where that is possible
+        stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+        os.fsync(descriptor)
 
 
 def write_bytes(location: Location, data: bytes) -> None:

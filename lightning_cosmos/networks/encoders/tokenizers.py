@@ -65,10 +65,8 @@ class WanTokenizer(PretrainedEncoder, Tokenizer):
 
     def _load(self, source: str) -> tuple[Any, dict[str, Any]]:
         folder, config = self._config(sources.locate(source, "vae"), "vae")
-        require(
-            config.get("_class_name") == "AutoencoderKLWan" and config.get("z_dim") == self.channels,
-            f"{source} holds another model than the Wan2.1 VAE. Give that in --model.tokenizer.source.",
-        )
+        is_wan = config.get("_class_name") == "AutoencoderKLWan" and config.get("z_dim") == self.channels
+        require(is_wan, f"{source} holds another model than the Wan2.1 VAE. Give that in --model.tokenizer.source.")
         return sources.optional_import("diffusers").AutoencoderKLWan.from_pretrained(
             folder, torch_dtype=getattr(torch, self.dtype), local_files_only=True, output_loading_info=True
         )

@@ -162,10 +162,8 @@ def _can_borrow(blocks: Any) -> bool:
 
 def _use_fp8(model: nn.Module, device: torch.device) -> None:
     """Off a GPU the arithmetic is emulated, which is slow and only good for trying a config."""
-    require(
-        device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9),
-        "FP8 needs a GPU of compute capability 8.9 or more, such as an H100. Leave out --config fp8.",
-    )
+    is_able = device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
+    require(is_able, "FP8 needs a GPU of compute capability 8.9 or more, such as an H100. Leave out --config fp8.")
     if not has_triton(device):
         optional_import("torchao.float8", "fp8")
     blocks = [block for block in model.modules() if isinstance(block, StackedBlock)]

@@ -93,7 +93,7 @@ class CosmosDiT(Network):
 
         Args:
             source: A path, URL or hub id. Local paths touch no network.
-            ema: In a `.pt`, take `net_ema.` (True) or `net.` (False). By default the average, if it is there.
+            ema: In a `.pt`, take `net_ema.` (True) or `net.` (False). By default the EMA, if it is there.
             architecture: Constructor arguments that a `.pt` does not record, such as `rope_scale`. With `meta_init`
                 only the sizes are read.
         """
