@@ -10,12 +10,14 @@ import signal
 
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import FSDPStrategy
 
-from lightning_cosmos import internals
-from tests.commands import REPOSITORY
+from lightning_cosmos import build, internals
+from lightning_cosmos.callbacks import Checkpointer
+from tests.commands import REPOSITORY, options
 from tests.toy import Toy, make_trainer, toy_loader
 
 
@@ -59,3 +61,17 @@ def test_no_other_file_reaches_into_them():
     private = re.compile(r"\b(?:trainer|torch|strategy|fit_loop|scaler|optimizer)(?:\.\w+)*\._(?!_)")
     users = {path.name for path in (REPOSITORY / "lightning_cosmos").rglob("*.py") if private.search(path.read_text())}
     assert users == {"internals.py"}
+
+
+def test_the_loops_are_patched_only_for_an_ordinary_loader_and_only_while_it_trains(tmp_path):
+    def patched(trainer):
+        loops = (trainer.fit_loop, trainer.fit_loop.epoch_loop)
+        return [name for loop in loops for name in vars(loop) if callable(getattr(type(loop), name, None))]
+
+    seen = []
+    look = LambdaCallback(on_train_start=lambda trainer, _: seen.append(len(patched(trainer))))
+    ours, model, data = build("quickstart", options(tmp_path / "ours", {"trainer.callbacks": look, "preview": None}))
+    ours.fit(model, datamodule=data)
+    theirs = make_trainer(Checkpointer(), look, default_root_dir=tmp_path / "theirs")
+    theirs.fit(Toy(), toy_loader())
+    assert seen == [0, 3] and patched(theirs) == []

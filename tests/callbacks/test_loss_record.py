@@ -1,14 +1,20 @@
 import json
 import math
 
+import numpy as np
 import pytest
 import torch
+import torchmetrics
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lightning_cosmos import storage
-from lightning_cosmos.callbacks import LossRecord, Validation
+from lightning_cosmos.callbacks import Checkpointer, LossRecord, Validation
+from lightning_cosmos.callbacks.window import Term, Window
+from lightning_cosmos.checkpoints import find_checkpoint
+from lightning_cosmos.contracts import Mean
 from lightning_cosmos.errors import InputError
 from tests.callbacks.test_grad_clip import TwoPlayers
+from tests.commands import on_ranks
 from tests.toy import Batches, Rows, Scripted, Toy, make_trainer, scripted, toy_loader
 
 
@@ -134,3 +140,70 @@ def test_predictions_are_not_taken_for_a_loss_and_tuples_get_no_modality_keys():
     trainer = make_trainer(LossRecord())
     trainer.fit(Predicting(), toy_loader(8), toy_loader(8))
     assert [key for key in trainer.logger.rows[2] if "/" in key] == ["train/loss", "train/unstable_count"]
+
+
+class Reporting(Scripted):
+    """Returns the scalars of its batch, and things that are none."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.tensor(0))
+
+    def training_step(self, batch, batch_idx):
+        others = {"calls": self.calls.add_(1), "predictions": torch.zeros(1), "note": "text", "nothing": None}
+        return super().training_step(batch, batch_idx) | batch["scalars"] | others
+
+    validation_step = training_step
+
+
+def reporting(*rows):
+    return Batches([{key: torch.zeros(size), "loss": 1.0, "scalars": scalars} for key, size, scalars in rows])
+
+
+def test_every_scalar_is_a_mean_over_the_samples_that_it_speaks_of():
+    batches = reporting(
+        ("video", 1, {"l1": torch.tensor(2.0), "some": Mean(torch.tensor(6.0), torch.tensor(1))}),
+        ("images", 3, {"l1": 10, "some": Mean(torch.tensor(math.nan), torch.tensor(0))}),
+        ("video", 4, {"rare": np.float32(7), "some": Mean(1.0, 4), "l1": math.inf}),
+        ("video", 2, {}),
+    )
+    trainer = make_trainer(LossRecord(), accumulate_grad_batches=2)
+    trainer.fit(Reporting(), batches, batches)
+    expected = {"l1": 8, "video_l1": 2, "image_l1": 10, "rare": 7, "video_rare": 7, "some": 2, "video_some": 2}
+    row = trainer.logger.rows[2]
+    for prefix in ("train", "val"):
+        assert {key: row[f"{prefix}/{key}"] for key in expected} == expected
+    assert row["train/calls"] == pytest.approx((1 + 2 * 3 + 3 * 4 + 4 * 2) / 10) and row["train/unstable_count"] == 0
+    assert not [key for key in row if key.endswith(("predictions", "note", "nothing", "image_some", "image_rare"))]
+
+
+def ranks_that_return_other_keys(folder):
+    def train(steps):
+        trainer = make_trainer(LossRecord(), Checkpointer(), **options, max_steps=steps)
+        own = {"first": 1.0, "both": 2.0} if trainer.global_rank == 0 else {"both": 6.0, "second": 3.0}
+        batches = reporting(*[("video", 1 + 2 * trainer.global_rank, own)] * 4)
+        trainer.fit(Reporting(), batches, ckpt_path=find_checkpoint(folder))
+        return trainer.callback_metrics
+
+    options = {"strategy": "ddp", "devices": 2, "default_root_dir": folder, "log_every_n_steps": 3}
+    train(2)
+    metrics = train(3)
+    assert [metrics[f"train/{key}"] for key in ("first", "both", "second")] == [1, 5, 3]
+    assert metrics["sample_counter"] == 12
+
+
+@pytest.mark.slow
+def test_ranks_may_return_different_keys_in_a_window_that_spans_a_resume(tmp_path):
+    on_ranks(2, ranks_that_return_other_keys, tmp_path)
+
+
+def test_a_window_is_a_metric_that_agrees_with_torchmetrics_own_mean():
+    window, oracle = Window(), torchmetrics.MeanMetric(nan_strategy="ignore").set_dtype(torch.float64)
+    for value, weight in [(1.5, 2), (math.nan, 3), (-4.0, 5), (1e9, 1)]:
+        window.update(Term("a", torch.tensor(value), weight))
+        oracle.update(value, weight)
+    total = window.compute()["a"]
+    assert isinstance(window, torchmetrics.Metric) and (total.weight, total.nonfinite) == (8, 1)
+    assert total.mean == pytest.approx(oracle.compute().item(), rel=1e-12)
+    window.reset()
+    assert not window.metric_state["sums"].any()

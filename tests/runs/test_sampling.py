@@ -108,3 +108,17 @@ def test_python_draws_at_the_training_size_and_saves_it(tmp_path):
     assert np.array_equal(Image.open(tmp_path / "strip.png"), torch.cat(clips[0].unbind(1), -1).permute(1, 2, 0))
     with pytest.raises(InputError, match=r"generate\(...\)\[0\]"):
         save_clip(clips, tmp_path / "all.gif")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_generate_and_the_command_give_the_same_pixels_in_every_precision(tmp_path, device):
+    commands.fit(tmp_path, {"preview": None})
+    module, pixels = load_module(tmp_path).to(device), {}
+    for dtype in (None, "float32", "bfloat16"):
+        options = {"guidance": 1.5, "seed": 3, "num_frames": 3} | ({"dtype": dtype} if dtype else {})
+        flags = (f"--{name}={value}" for name, value in options.items())
+        pixels[dtype] = picture(tmp_path, tmp_path, "--prompt=a disc", f"--device={device}", *flags)
+        clip = module.generate("a disc", steps=2, **options)[0].cpu()
+        assert np.array_equal(pixels[dtype], torch.cat(clip.unbind(1), -1).permute(1, 2, 0))
+    assert not np.array_equal(pixels["float32"], pixels["bfloat16"])
+    assert np.array_equal(pixels[None], pixels["bfloat16" if device == "cuda" else "float32"])

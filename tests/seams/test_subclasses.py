@@ -256,3 +256,9 @@ def test_a_field_added_to_an_encoder_leaves_caches_valid_until_it_is_used():
     added = [("lower", bool, field(default=True, metadata={"added": True}))]
     later = make_dataclass("HashTextEncoder", added, bases=(HashTextEncoder,), kw_only=True)
     assert later().fingerprint() == HashTextEncoder().fingerprint() != later(lower=False).fingerprint()
+
+
+def test_build_takes_a_class_wherever_a_class_path_goes(tmp_path):
+    given = {"model.net.class_path": SameDiT, "model.objective": {"class_path": Huber, "init_args": {"delta": 2}}}
+    model = build("quickstart", options(tmp_path) | given).model
+    assert (type(model.net), model.objective.threshold) == (SameDiT, 2)

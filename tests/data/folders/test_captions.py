@@ -122,3 +122,24 @@ def test_any_bytes_give_rows_or_an_input_error(read, start, rest):
         for file_name, caption in read(start[0], start[1] + rest):
             assert file_name
             assert caption.encode().decode() == caption.strip()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "一只红色的风筝在天空中升起".encode("gbk"),
+        "赤い凧が空に上がる".encode("cp932"),
+        "Красный змей поднимается в небо".encode("cp1251"),
+        "a red kite".encode("utf-16-le"),
+    ],
+    ids=["gbk", "cp932", "cp1251", "unmarked utf-16"],
+)
+def test_other_encodings_are_refused(tmp_path, content):
+    (tmp_path / "a.txt").write_bytes(content)
+    with pytest.raises(UnreadableFile, match="save it as UTF-8"):
+        read_caption(tmp_path / "a.txt")
+
+
+def test_short_texts_that_could_pass_for_another_encoding():
+    assert [decode_text(text.encode()) for text in ("×a ", "°kite ", "20 °C")] == ["×a ", "°kite ", "20 °C"]
+    assert decode_text("l'été à Noël".encode("cp1252")) == "l'été à Noël"

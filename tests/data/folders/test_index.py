@@ -1,9 +1,11 @@
 import hashlib
 import shutil
+import sys
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import s3fs
 
 from lightning_cosmos import storage
 from lightning_cosmos.data.folders import index
@@ -35,14 +37,22 @@ def root(tmp_path):
 
 
 @pytest.fixture
-def opened(monkeypatch):
-    """The names of the files whose content a scan reads."""
-    names = []
-    read = index._read_record
-    monkeypatch.setattr(
-        index, "_read_record", lambda path, *rest: names.append(storage.name(path)) or read(path, *rest)
-    )
-    return names
+def opened(root, monkeypatch):
+    """The names of the data files that the process opens."""
+    names, watched = [], [f"{root}/"]
+
+    def note(event, arguments):
+        if event == "open" and watched and str(arguments[0]).startswith(watched[0]) and arguments[1] == "r":
+            names.append(storage.name(arguments[0]))
+
+    def open_remote(store, path, *args, open_=s3fs.S3FileSystem.open, **options):
+        names.append(storage.name(path))
+        return open_(store, path, *args, **options)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "open", open_remote)
+    sys.addaudithook(note)  # it cannot be removed, only disarmed
+    yield names
+    watched.clear()
 
 
 def test_entries(root):
@@ -172,7 +182,7 @@ def test_a_file_that_could_not_be_opened_is_tried_again(root, monkeypatch):
 
     fill(root, {"plain.png": None})
     with monkeypatch.context() as patch:
-        patch.setattr(index, "_read_caption", denied)
+        patch.setattr(index, "read_caption", denied)
         assert len(scan(root).usable) == 1
     assert len(scan(root).usable) == 3
 
@@ -194,7 +204,7 @@ def test_an_interrupted_scan_keeps_its_work(root, opened, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(index, "_read_caption", interrupt)
+        patch.setattr(index, "read_caption", interrupt)
         scan(root)
     opened.clear()
     scan(root)
@@ -209,8 +219,8 @@ def test_copies_and_s3_give_the_same_index(root, tmp_path, bucket, opened):
     for copy in (shutil.copytree(root, tmp_path / "copy", copy_function=shutil.copy), f"{bucket}/set/"):
         found = scan(copy)
         assert (found.usable, found.skipped) == (local.usable, local.skipped)
-    opened.clear()
     storage.write_bytes(f"{bucket}/set/b.txt", b"a PHOTO")
+    opened.clear()
     assert scan(f"{bucket}/set").usable[0].caption == "a PHOTO"
     assert opened == ["b.txt"]
 
