@@ -10,7 +10,7 @@ from lightning_cosmos.errors import CosmosError, InputError, RunError
 if TYPE_CHECKING:
     from lightning_cosmos.runs.wiring import build
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["CosmosError", "InputError", "RunError", "build"]
 
 

@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 log = logging.getLogger("lightning_cosmos")
@@ -62,11 +62,9 @@ class _Console(logging.Handler):
             return
         # The streams are looked up now, because progress bars and notebooks replace them.
         stream, prefix = (sys.stderr, "Warning: ") if record.levelno >= logging.WARNING else (sys.stdout, "")
-        try:
+        with suppress(OSError, ValueError):  # a closed pipe must not end a run
             stream.write(f"{prefix}{record.getMessage()}\n")
             stream.flush()
-        except (OSError, ValueError):  # a closed pipe must not end a run
-            pass
 
 
 log.addHandler(_Console())

@@ -22,6 +22,10 @@ def attached_trainer(module: LightningModule) -> Trainer | None:
     return module._trainer
 
 
+def chose_hyperparameters(module: LightningModule) -> bool:
+    return hasattr(module, "_hparams_name")
+
+
 def cluster_environment(trainer: Trainer) -> Any:
     """Single-device strategies have no attribute for it, even under SLURM."""
     return trainer._accelerator_connector.cluster_environment

@@ -32,6 +32,15 @@ def test_attributes():
     assert [internals.saves_fsdp1_shards(FSDPStrategy(state_dict_type=kind)) for kind in ("full", "sharded")] == [0, 1]
 
 
+def test_save_hyperparameters_is_noticed_even_if_it_keeps_nothing():
+    class Ignores(Toy):
+        def __init__(self, key):
+            super().__init__()
+            self.save_hyperparameters(ignore="key")
+
+    assert internals.chose_hyperparameters(Ignores("a")) and not internals.chose_hyperparameters(Toy())
+
+
 def test_lightnings_signal_handlers_can_be_kept_out():
     class Look(Callback):
         def on_train_start(self, trainer, pl_module):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_cosmos import internals
-from lightning_cosmos.callbacks.window import Term, WindowedCallback, combine, emit
+from lightning_cosmos.callbacks.window import WindowedCallback, combine, emit
 from lightning_cosmos.contracts import ModalityFn, batch_modality
 from lightning_cosmos.errors import require
 from lightning_cosmos.kernels.gradients import TorchGradients, group_gradients, measure_on_host, rescale_on_host
@@ -82,7 +82,8 @@ class GradClip(WindowedCallback):
         norm, self.last_nonfinite = result
         modality = next(iter(self._modalities)) if len(self._modalities) == 1 else None
         if trainer.is_global_zero:  # every rank has the same figures
-            self._window.update(Term(modality or "other", norm), Term("nonfinite", self.last_nonfinite))
+            self._window.add(modality or "other", norm)
+            self._window.add("nonfinite", self.last_nonfinite)
 
     def clip(self, optimizer: Optimizer, device: torch.device) -> tuple[Tensor | float, Tensor | float] | None:
         """Returns the norm before clipping, and 1 or 0 for whether any entry was not finite."""

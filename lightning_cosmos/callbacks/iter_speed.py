@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_cosmos import contracts, storage
 from lightning_cosmos.callbacks.timing import PauseAware, synchronize
-from lightning_cosmos.callbacks.window import Term, WindowedCallback, across_ranks, as_scalar, emit
+from lightning_cosmos.callbacks.window import WindowedCallback, across_ranks, as_scalar, emit
 from lightning_cosmos.errors import log, require
 from lightning_cosmos.storage import uploads
 
@@ -84,7 +84,7 @@ class IterSpeed(PauseAware, WindowedCallback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         size = self.batch_size_fn(batch)
-        self._window.update(Term("samples", size))
+        self._window.count("samples", size)
         self._work["samples"] += size
         for name in self._reported:
             amount = getattr(pl_module, f"{name}_per_batch")

@@ -1,5 +1,6 @@
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,13 @@ from torch import Tensor
 
 from lightning_cosmos import contracts, storage
 from lightning_cosmos.callbacks.every_n import callbacks_of
-from lightning_cosmos.callbacks.window import Term, Total, Window, WindowedCallback, as_scalar, combine, emit
+from lightning_cosmos.callbacks.window import Total, Window, WindowedCallback, as_scalar, combine, emit
 from lightning_cosmos.errors import log, require
 from lightning_cosmos.parallel import sharding
 from lightning_cosmos.storage import uploads
 
 _MODALITIES = ("image", "video", "other")
+_NUMBERS = (Tensor, float, int, np.number)
 _MAX_REPORTS = 10  # lines about non-finite losses, a window and rank
 
 
@@ -78,27 +80,29 @@ class LossRecord(WindowedCallback):
         if stage != TrainerFn.FITTING:
             self._iteration = trainer.global_step  # a loaded checkpoint replaces it
 
-    def _terms(self, module: LightningModule, outputs: Any, batch: Any, size: int, scale: int) -> Iterator[Term]:
+    def _add(self, window: Window, module: LightningModule, outputs: Any, batch: Any, size: int, scale: int) -> None:
         modality = contracts.batch_modality(batch, module, self.modality_fn) or "other"
         for key, output in outputs.items() if isinstance(outputs, Mapping) else [("loss", outputs)]:
             value, samples = output if isinstance(output, contracts.Mean) else (output, size)
-            if isinstance(value, Tensor) and key not in ("loss", "edm_loss"):
+            if key not in ("loss", "edm_loss") and isinstance(value, Tensor):
                 # A copy, since it is read later and may be a weight or a counter. Larger ones are predictions.
                 value = None if value.ndim or value.is_complex() else sharding.local(value).clone()
-            if isinstance(value, Tensor | float | int | np.number):
+            if isinstance(value, _NUMBERS):
                 factor = scale if key == "loss" else 1
-                yield Term(f"{modality}_{key}", as_scalar(value), samples, factor, self._iteration + 1)
+                window.add(f"{modality}_{key}", as_scalar(value), samples, factor, self._iteration + 1)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        size, replaced = self.batch_size_fn(batch), batch.get(contracts.REPLACED, ()) if isinstance(batch, dict) else ()
+        size = self.batch_size_fn(batch)
         accumulation = trainer.accumulate_grad_batches  # Lightning has divided `loss`, and only `loss`, by it
-        terms = self._terms(pl_module, outputs, batch, size, accumulation)
-        self._window.update(Term("samples", size), Term("replaced", len(replaced)), *terms)
+        self._window.count("samples", size)
+        if isinstance(batch, dict):
+            self._window.count("replaced", len(batch.get(contracts.REPLACED, ())))
+        self._add(self._window, pl_module, outputs, batch, size, accumulation)
         if self.acc_freq:
             if (loss := contracts.step_loss(outputs)) is not None:
-                self._micro.update(Term("loss", as_scalar(loss), size, accumulation))
+                self._micro.add("loss", as_scalar(loss), size, accumulation)
             if (batch_idx + 1) % self.acc_freq == 0 and (micro := self._micro.close(trainer)["loss"]).weight:
                 key = f"train{self._tag}/micro_loss_{batch_idx % accumulation + 1}"
                 emit(trainer, {key: micro.mean}, max(self._iteration + 1, trainer.global_step))
@@ -112,7 +116,7 @@ class LossRecord(WindowedCallback):
         self._samples_before += round(totals["samples"].sum)
         prefix = f"train{self._tag}"
         row: dict[str, float] = {
-            **_means(prefix, totals),
+            **_means(trainer, prefix, totals),
             **_unstable_by_modality(prefix, totals),
             f"{prefix}/unstable_count": round(_overall(totals, "loss").nonfinite),
             "iteration": iteration,
@@ -132,10 +136,10 @@ class LossRecord(WindowedCallback):
         self._report_unstable(trainer)
 
     def _report_unstable(self, trainer: Trainer) -> None:
-        self._window.read()
-        events = [term for term in self._window.nonfinite if self._leads and term.series.partition("_")[2] == "loss"]
+        self._window.update()
+        events = [term for term in self._window.nonfinite if self._leads and term[0].partition("_")[2] == "loss"]
         self._window.nonfinite.clear()
-        for series, value, _, _, iteration in events[:_MAX_REPORTS]:
+        for series, value, iteration in events[:_MAX_REPORTS]:
             kind = series.replace("other_", "").replace("_", " ")
             log.warning(f"unstable {kind} ({value}) at iteration {iteration} on rank {trainer.global_rank}.")
         if len(events) > _MAX_REPORTS:
@@ -155,13 +159,13 @@ class LossRecord(WindowedCallback):
     ) -> None:
         is_prediction = isinstance(outputs, Tensor) and outputs.numel() > 1
         if self._leads and not is_prediction and (size := self.batch_size_fn(batch)):
-            self._validation.update(*self._terms(pl_module, outputs, batch, size, 1))
+            self._add(self._validation, pl_module, outputs, batch, size, 1)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._leads or trainer.sanity_checking:
             return
         totals = self._validation.close(trainer)
-        row = _means("val", totals)
+        row = _means(trainer, "val", totals)
         if unstable := round(_overall(totals, "loss").nonfinite):
             row["val/unstable_count"] = unstable
         if not row:
@@ -169,7 +173,7 @@ class LossRecord(WindowedCallback):
         _forget_absent(trainer, "val/loss", row)
         iteration = trainer.global_step if trainer.state.fn == TrainerFn.FITTING else self._iteration
         emit(trainer, row, iteration)
-        if trainer.is_global_zero:
+        if trainer.is_global_zero and ("val/loss" in row or unstable):
             log.info(f"Iteration {iteration}: validation loss {row.get('val/loss', float('nan')):.5g}")
 
 
@@ -190,8 +194,9 @@ def _overall(totals: dict[str, Total], loss: str) -> Total:
     return combine(totals[f"{modality}_{loss}"] for modality in _MODALITIES)
 
 
-def _means(prefix: str, totals: dict[str, Total]) -> dict[str, float]:
+def _means(trainer: Trainer, prefix: str, totals: dict[str, Total]) -> dict[str, float]:
     series = [name for name in totals if name.partition("_")[0] in _MODALITIES]
     named = {key: _overall(totals, key) for key in sorted({name.partition("_")[2] for name in series})}
     named |= {name: totals[name] for name in series if not name.startswith("other") and totals[name].weight}
-    return {f"{prefix}/{name}": total.mean for name, total in named.items() if total.weight}
+    theirs = {key for key in trainer.logged_metrics if not re.fullmatch(r".*/(image_|video_)?(edm_)?loss", key)}
+    return {f"{prefix}/{n}": total.mean for n, total in named.items() if total.weight and f"{prefix}/{n}" not in theirs}

@@ -24,9 +24,8 @@ class Validation(EveryN):
         self.on_end = on_end
 
     def is_due(self, trainer: Trainer, iteration: int) -> bool:
-        return super().is_due(trainer, iteration) or (
-            self.on_end and bool(self.every_n) and iteration == trainer.max_steps
-        )
+        at_end = self.on_end and bool(self.every_n) and iteration == trainer.max_steps
+        return at_end or super().is_due(trainer, iteration)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)

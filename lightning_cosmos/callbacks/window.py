@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from lightning_cosmos.checkpoints.ranks import Ranks
 
 _STATE_KEY = "cosmos_windows"
 _MAX_UNREAD = 1 << 14  # bounds memory when windows are very long or never close
+Term = tuple[str, Tensor | float, Tensor | float, float, int]  # the arguments of `Window.add`
 
 
 def emit(trainer: Trainer, metrics: Mapping[str, float], iteration: int) -> None:
@@ -38,15 +40,15 @@ def across_ranks(trainer: Trainer, values: Sequence[float], op: str = "SUM") -> 
 
 def to_floats(values: Sequence[Tensor | float]) -> list[float]:
     """Read many scalars with one wait for each device."""
-    floats = [0.0 if isinstance(value, Tensor) else float(value) for value in values]
+    floats: list[Any] = list(values)
     kinds: dict[tuple[int, torch.dtype], dict[int, Tensor]] = {}
     for index, value in enumerate(values):
-        if isinstance(value, Tensor):
+        if type(value) not in (int, float) and isinstance(value, Tensor):  # the first test is much the faster
             kinds.setdefault((value.get_device(), value.dtype), {})[index] = value
     for scalars in kinds.values():
         for index, number in zip(scalars, torch.stack(list(scalars.values())).tolist(), strict=True):
             floats[index] = number
-    return floats
+    return list(map(float, floats))
 
 
 def as_scalar(value: Any) -> Tensor | float:
@@ -71,18 +73,10 @@ def combine(totals: Iterable[Total]) -> Total:
     return Total(*map(sum, zip(*totals, strict=True)))
 
 
-class Term(NamedTuple):
-    series: str
-    value: Tensor | float
-    weight: Tensor | float = 1
-    scale: float = 1
-    iteration: int = 0
-
-
 class Window(Metric):
     """Weighted sums and counts of named series, as one tensor whose shape the ranks agree on whatever each has seen.
 
-    `update` only keeps references: it launches no kernel and never waits for the device.
+    `add` and `count` run in every step, so they only take notes: no kernel, no wait for the device, no `update`.
     """
 
     full_state_update = False
@@ -91,30 +85,35 @@ class Window(Metric):
     def __init__(self) -> None:
         super().__init__(sync_on_compute=False, compute_with_cache=False)  # only a trainer knows who takes part
         self.add_state("sums", torch.zeros(0, 3, dtype=torch.float64, device="cpu"), dist_reduce_fx="sum")
-        self.nonfinite: list[Term] = []  # this rank's
+        self.nonfinite: list[tuple[str, float, int]] = []  # this rank's: series, value, iteration
         self._series: list[str] = []
         self._agreed = 0  # how many of them all ranks know
         self._unread: list[Term] = []
+        self._counts: dict[str, int] = {}
 
-    def update(self, *terms: Term) -> None:
-        self._unread.extend(terms)
+    def add(self, series: str, value: Any, weight: Any = 1, scale: float = 1, iteration: int = 0) -> None:
+        self._unread.append((series, value, weight, scale, iteration))
         if len(self._unread) >= _MAX_UNREAD:
-            self.read()
+            self.update()
 
-    def read(self) -> None:
+    def count(self, series: str, amount: int) -> None:
+        self._counts[series] = self._counts.get(series, 0) + amount
+
+    def update(self) -> None:
         """Fetch this rank's values from the device."""
-        terms, self._unread, totals = self._unread, [], self._rows()
-        values, weights = to_floats([term.value for term in terms]), to_floats([term.weight for term in terms])
-        for term, value, weight in zip(terms, values, weights, strict=True):
-            total = totals.setdefault(term.series, [0.0, 0.0, 0.0])
+        terms = self._unread + [(series, amount, 1, 1, 0) for series, amount in self._counts.items()]
+        vars(self).update(_unread=[], _counts={})
+        totals, numbers = self._rows(), to_floats([number for term in terms for number in term[1:3]])
+        for (series, _, _, scale, iteration), value, weight in zip(terms, numbers[::2], numbers[1::2], strict=True):
+            total = totals.setdefault(series, [0.0, 0.0, 0.0])
             if math.isfinite(value):
-                total[0] += value * term.scale * weight
+                total[0] += value * scale * weight
                 total[1] += weight
             elif weight:
                 total[2] += 1
                 if len(self.nonfinite) < _MAX_UNREAD:
-                    self.nonfinite.append(term._replace(value=value))
-        self.restore(totals)
+                    self.nonfinite.append((series, value, iteration))
+        vars(self).update(_series=list(totals), sums=self.sums.new_tensor(list(totals.values())).view(-1, 3))
 
     def _rows(self) -> dict[str, list[float]]:
         return dict(zip(self._series, self.sums.tolist(), strict=True))
@@ -123,18 +122,17 @@ class Window(Metric):
         rows = {**dict.fromkeys(order, Total()), **self._rows(), **rows}
         self._series, self.sums = list(rows), self.sums.new_tensor(list(rows.values())).view(-1, 3)
 
-    def compute(self) -> dict[str, Total]:
-        self.read()
-        return {name: Total(*row) for name, row in self._rows().items()}
+    def compute(self) -> Tensor:
+        return self.sums
 
     def reset(self) -> None:
         super().reset()
-        self.sums, self._unread, self.nonfinite = self.sums.new_zeros(len(self._series), 3), [], []
+        # A module's own `setattr` is slow enough to show beside a small model.
+        vars(self).update(sums=self.sums.new_zeros(len(self._series), 3), nonfinite=[], _unread=[], _counts={})
 
     def totals(self, trainer: Trainer) -> defaultdict[str, Total]:
         """The sums over all ranks so far. Every rank must call it."""
-        self.update()  # or an empty window would be warned about
-        self.read()
+        self.update()
         if across_ranks(trainer, [len(self._series) - self._agreed])[0]:
             names = sorted(set().union(*Ranks.of(trainer).each(lambda: self._series)))
             self.restore({}, names)
@@ -143,8 +141,8 @@ class Window(Metric):
         def summed(sums: Tensor, group: Any) -> list[Tensor]:
             return [sums.new_tensor(across_ranks(trainer, sums.flatten().tolist())).view(-1, 3)]
 
-        with self.sync_context(summed, should_sync=trainer.world_size > 1 and bool(self._series)):
-            return defaultdict(Total, self.compute())
+        with self.sync_context(summed) if trainer.world_size > 1 and self._series else nullcontext():
+            return defaultdict(Total, {name: Total(*row) for name, row in self._rows().items()})
 
     def close(self, trainer: Trainer) -> defaultdict[str, Total]:
         totals = self.totals(trainer)

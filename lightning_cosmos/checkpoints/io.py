@@ -9,18 +9,10 @@ from lightning.pytorch.plugins import CheckpointIO
 from torch import Tensor
 
 from lightning_cosmos import storage
-from lightning_cosmos.checkpoints import find
+from lightning_cosmos.checkpoints import find, shards
 from lightning_cosmos.checkpoints.format import FORMAT_VERSION, VERSION_KEY, check_version, read_file, write_file
 from lightning_cosmos.checkpoints.ranks import Ranks
-from lightning_cosmos.checkpoints.shards import (
-    CHECKSUMS_FILE,
-    META_FILE,
-    ShardedTensor,
-    Share,
-    attach_shards,
-    map_leaves,
-    shard_file,
-)
+from lightning_cosmos.checkpoints.shards import CHECKSUMS_FILE, META_FILE, Share, map_leaves, shard_file
 from lightning_cosmos.errors import InputError, RunError, log
 from lightning_cosmos.storage.background import Progress, persist
 from lightning_cosmos.storage.downloads import keeping_copies
@@ -52,24 +44,21 @@ class VerifiedCheckpointIO(CheckpointIO):
     def open(self, path: storage.Location, ranks: Ranks, weights_only: bool = True) -> dict[str, Any]:
         """Verify a checkpoint and map it from disk. Sharded tensors come as `ShardedTensor`."""
         path = storage.normalize(path)
-        # On every rank, or the first to map the verified copy would delete it.
-        with nullcontext() if storage.is_local(path) else keeping_copies():
-            return self._open(path, ranks, weights_only)
-
-    def _open(self, path: str, ranks: Ranks, weights_only: bool) -> dict[str, Any]:
         folders = [path, storage.join(path, find.FOLDER)]
         fallbacks = [self.fallbacks.get(folder) or find.fallback_for(folder) for folder in folders]
-        found = find.newest_good([*folders, *fallbacks], ranks, download=True)
-        if found is None:
-            fs, inside = storage.filesystem(path)
-            if not ranks.first(lambda: find.is_sharded(path) or (storage.exists(path) and fs.isfile(inside))):
-                raise InputError(f"There is no checkpoint at {path}. Give a checkpoint, or a run folder that has one.")
-            find.verify(path, ranks, download=True)
-        self.loaded = found = found or path
-        if not all(ranks.each(lambda: storage.exists(found))):
-            raise RunError(f"Not every rank can see {found}. Copy it to a folder that all machines share.")
-        sharded = find.is_sharded(found)
-        checkpoint = read_file(storage.join(found, META_FILE) if sharded else found, weights_only)
+        # On every rank, or the first to map the verified copy would delete it.
+        with nullcontext() if storage.is_local(path) else keeping_copies():
+            found = find.newest_good([*folders, *fallbacks], ranks, download=True)
+            if found is None:
+                fs, inside = storage.filesystem(path)
+                if not ranks.first(lambda: find.is_sharded(path) or (storage.exists(path) and fs.isfile(inside))):
+                    raise InputError(f"There is no checkpoint at {path}. Give one, or a run folder that has one.")
+                find.verify(path, ranks, download=True)
+            self.loaded = found = found or path
+            if not all(ranks.each(lambda: storage.exists(found))):
+                raise RunError(f"Not every rank can see {found}. Copy it to a folder that all machines share.")
+            sharded = find.is_sharded(found)
+            checkpoint = read_file(storage.join(found, META_FILE) if sharded else found, weights_only)
         if not isinstance(checkpoint, dict) or not checkpoint.keys() & {"state_dict", VERSION_KEY}:
             raise InputError(f"{found} is not a training checkpoint. Released weights go in --model.pretrained.")
         check_version(checkpoint, found)
@@ -77,7 +66,7 @@ class VerifiedCheckpointIO(CheckpointIO):
             del checkpoint[VERSION_KEY]
         elif ranks.rank == 0:
             log.info(f"Loading {found}")
-        return attach_shards(checkpoint, found) if sharded else checkpoint
+        return shards.attach_shards(checkpoint, found) if sharded else checkpoint
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         # Ranks share mapped pages on their way to the GPU. What stays on the host must not hang on to a file that
@@ -120,7 +109,7 @@ def copy_checkpoint(source: str, target: str) -> None:
 
 
 def _in_memory(value: Any, copy_below: float = 0) -> Any:
-    if isinstance(value, ShardedTensor):
+    if isinstance(value, shards.ShardedTensor):
         return value.load()
     return value.clone() if isinstance(value, Tensor) and value.numel() < copy_below else value
 

@@ -17,9 +17,7 @@ _CAPTION_CHARACTERS = 60
 
 
 def main(argv: list[str]) -> int:
-    parser = PlainParser(
-        "check", "Say which files training will use, and why it will skip the others. Exits with 1 if none is usable."
-    )
+    parser = PlainParser("check", "Say which files training will use, and why not the others. Exits with 1 if none.")
     parser.add_argument("folder", metavar="DIR", help="a local folder or a URL such as s3://bucket/clips")
     parser.add_argument("--frames", type=int, default=1, metavar="N", help="skip clips with fewer frames than this")
     parser.add_argument("--fps", type=float, metavar="F", help="count frames after resampling to this rate")

@@ -10,9 +10,7 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 def main(argv: list[str]) -> None:
     parser = PlainParser("plot", "Draw the curves of a run, or compare several.")
     parser.add_argument("runs", metavar="RUN", nargs="+", help="a run folder, local or s3://; it may still be training")
-    parser.add_argument(
-        "--out", metavar="FILE", default="curves.png", help="a .png, .svg or .pdf; by default curves.png"
-    )
+    parser.add_argument("--out", metavar="FILE", default="curves.png", help=".png, .svg or .pdf; default curves.png")
     options = parser.parse_args(argv)
     out, suffix = options.out, os.path.splitext(options.out)[1].lower()
     require(suffix in _SUFFIXES, f"--out must end in {', '.join(_SUFFIXES)}, not {suffix or 'nothing'}.")

@@ -19,10 +19,10 @@ _RETRY_PAUSES = (0.5, 2.0, 8.0)  # seconds
 
 
 class BatchLoader:
-    def __init__(self, source: SampleSource, buckets: Mapping[str, Sequence[int]]) -> None:
+    def __init__(self, source: SampleSource, buckets: Mapping[str, Sequence[Any]]) -> None:
         self.source, self.buckets = source, buckets
 
-    def _patiently(self, index: int, seed: int) -> dict[str, Any]:
+    def _patiently(self, index: Any, seed: int) -> dict[str, Any]:
         """A store's hiccup is waited out, because replacing the sample would change the run."""
         for pause in _RETRY_PAUSES:
             try:

@@ -39,9 +39,7 @@ class TensorCache:
         self.folder, self.options = storage.normalize(folder), options
 
     def present(self) -> set[str]:
-        return {
-            f"{part}/{name}" for part in ("latents", "text") for name in storage.list_names(f"{self.folder}/{part}")
-        }
+        return {f"{p}/{name}" for p in ("latents", "text") for name in storage.list_names(f"{self.folder}/{p}")}
 
     def write(self, name: str, tensor: Tensor) -> None:
         require(tensor.isfinite().all(), "An encoder gave NaN or infinity. Set its dtype to bfloat16 or float32.")

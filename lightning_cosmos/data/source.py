@@ -1,4 +1,5 @@
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -9,20 +10,24 @@ class SampleSource(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def load(self, index: int, seed: int) -> dict[str, Any]:
+    def load(self, index: Any, seed: int) -> dict[str, Any]:
         """One row of a batch, such as `{"video": uint8 (3, T, H, W), "ai_caption": str}`.
 
         Take all randomness from `seed`. Raise `InputError` if the sample has gone bad, and another takes its place.
         """
 
-    def bucket(self, index: int) -> str:
+    def indices(self) -> Iterable[Any]:
+        """What the other methods take. By default the numbers from 0."""
+        return range(len(self))
+
+    def bucket(self, index: Any) -> str:
         """Samples of one bucket have the same keys and shapes. Each optimizer step reads from one bucket."""
         return "all"
 
-    def name(self, index: int) -> str:
+    def name(self, index: Any) -> str:
         """For messages and the validation split, which then stays as it is when samples are added."""
         return str(index)
 
-    def version(self, index: int) -> str:
+    def version(self, index: Any) -> str:
         """Changes with the sample's content, so that a resumed run can tell."""
         return ""

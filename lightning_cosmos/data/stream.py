@@ -63,9 +63,8 @@ class Stream:
 
     def cursor(self, step: int) -> Cursor:
         size, then = self.batch_size * self.accumulation * self.ranks, self._steps(self.start.step)
-        return Cursor(
-            step, {b: self.start.samples.get(b, 0) + (n - then[b]) * size for b, n in self._steps(step).items()}
-        )
+        samples = {b: self.start.samples.get(b, 0) + (n - then[b]) * size for b, n in self._steps(step).items()}
+        return Cursor(step, samples)
 
     def request(self, micro_batch: int, rank: int) -> Request:
         """A rank's batch, counted in micro-batches from `start`."""

@@ -31,6 +31,8 @@ class StreamDataModule(LightningDataModule):
         seed: Seed of the order and of all noise. By default that of `seed_everything`, or 0.
     """
 
+    _buckets: tuple[str, ...] = ()  # that are listed even when they are empty
+
     def __init__(
         self,
         source: SampleSource | None = None,
@@ -53,8 +55,8 @@ class StreamDataModule(LightningDataModule):
         self.num_workers = num_workers
         self.max_failed_fraction = max_failed_fraction
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
-        self._train: dict[str, list[int]] = {}  # the samples of each bucket
-        self._val: dict[str, list[int]] = {}
+        self.train_entries: dict[str, list[Any]] = {}  # the samples of each bucket
+        self.val_entries: dict[str, list[Any]] = {}
         self._stream: Stream | None = None
         self._loaded: dict[str, Any] | None = None
         self._failed: set[str] = set()
@@ -78,14 +80,14 @@ class StreamDataModule(LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         source = self._source = self.open_source()
-        members: dict[str, list[int]] = {}
+        members: dict[str, list[Any]] = {bucket: [] for bucket in self._buckets}
         # By a hash of the name, so that neither the seed nor a few new samples reshuffle the split.
-        for index in sorted(range(len(source)), key=lambda index: derive_seed(source.name(index))):
+        for index in sorted(source.indices(), key=lambda index: derive_seed(source.name(index))):
             members.setdefault(source.bucket(index), []).append(index)
         held = {b: min(int(len(members[b]) * self.val_fraction), self.max_val_files) for b in sorted(members)}
-        self._train = {bucket: members[bucket][count:] for bucket, count in held.items()}
-        self._val = {b: members[b][: count if any(held.values()) else self.max_val_files] for b, count in held.items()}
-        lines = [f"{source.name(i)}\0{source.version(i)}" for bucket in self._train.values() for i in bucket]
+        self.train_entries = {bucket: members[bucket][count:] for bucket, count in held.items()}
+        self.val_entries = {b: members[b][: n if any(held.values()) else self.max_val_files] for b, n in held.items()}
+        lines = [f"{source.name(i)}\0{source.version(i)}" for bucket in self.train_entries.values() for i in bucket]
         digest = hashlib.sha256("\n".join(lines).encode(errors="replace")).hexdigest()
         self._contents: dict[str, Any] = {"files": len(lines), "digest": digest}
         count = sum(held.values())
@@ -99,8 +101,8 @@ class StreamDataModule(LightningDataModule):
         if self.trainer is None or self.trainer.is_global_zero:
             (log.warning if warn else log.info)(message)
 
-    def _batches(self, buckets: dict[str, list[int]]) -> BatchLoader:
-        if self._source is None or not self._train:
+    def _batches(self, buckets: dict[str, list[Any]]) -> BatchLoader:
+        if self._source is None or not self.train_entries:
             raise InputError("Call setup() first; a Trainer does it for you.")
         return BatchLoader(self._source, buckets)
 
@@ -110,8 +112,8 @@ class StreamDataModule(LightningDataModule):
         return DataLoader(dataset, batch_size=None, num_workers=workers, worker_init_fn=shield_worker, **options)
 
     def train_dataloader(self) -> DataLoader:
-        loader, trainer, (rank, ranks) = self._batches(self._train), self.trainer, data_rank(self.trainer)
-        sizes = {bucket: len(members) for bucket, members in self._train.items()}
+        loader, trainer, (rank, ranks) = self._batches(self.train_entries), self.trainer, data_rank(self.trainer)
+        sizes = {bucket: len(members) for bucket, members in self.train_entries.items()}
         step, accumulation = (trainer.global_step, trainer.accumulate_grad_batches) if trainer else (0, 1)
         stream = Stream(self.seed, sizes, self.bucket_shares(sizes), self.batch_size, accumulation, ranks)
         if self._loaded is not None:
@@ -135,8 +137,8 @@ class StreamDataModule(LightningDataModule):
         return self._loader(TrainingBatches(loader, self._stream, rank), self.num_workers)
 
     def val_dataloader(self) -> DataLoader:
-        loader, requests, (rank, ranks) = self._batches(self._val), [], data_rank(self.trainer)
-        for bucket, members in reversed(self._val.items()):
+        loader, requests, (rank, ranks) = self._batches(self.val_entries), [], data_rank(self.trainer)
+        for bucket, members in reversed(self.val_entries.items()):
             draws = [Draw(n, derive_seed(self.seed, "val", loader.source.name(i))) for n, i in enumerate(members)]
             requests += [Request(bucket, draws[n : n + self.batch_size]) for n in range(0, len(draws), self.batch_size)]
         if requests:  # a sharded model needs every rank in every forward pass
@@ -146,8 +148,8 @@ class StreamDataModule(LightningDataModule):
 
     def preview_batch(self, count: int) -> dict[str, Any]:
         """The same few samples every time, of the bucket whose name is last: `video` rather than `image`."""
-        bucket = max(self._train, default="")
-        members = [*self._val.get(bucket, ()), *self._train.get(bucket, ())]
+        bucket = max((name for name, members in self.train_entries.items() if members), default="")
+        members = [*self.val_entries.get(bucket, ()), *self.train_entries.get(bucket, ())]
         draws = [Draw(n, n) for n in range(min(count, len(members)))]
         return self._batches({bucket: members}).load(Request(bucket, draws))
 

@@ -13,17 +13,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_cosmos import internals, storage
 from lightning_cosmos.errors import brief, log
-from lightning_cosmos.loggers.rows import (
-    EVAL_FILE,
-    STEP,
-    TRAIN_FILE,
-    Row,
-    encode,
-    merge,
-    parts_folder,
-    read_rows,
-    to_json,
-)
+from lightning_cosmos.loggers.rows import EVAL_FILE, PARTS, STEP, TRAIN_FILE, Row, encode, merge, read_rows, to_json
 from lightning_cosmos.storage import uploads
 
 _ROWS_PER_PART = 32
@@ -92,7 +82,7 @@ class _RemoteFile:
         if not self._part or len(self._part) >= _ROWS_PER_PART:
             self._part, self._part_name = [], f"{time.time_ns():020d}.jsonl"
         self._part = merge([*self._part, row])
-        uploads.put(storage.join(parts_folder(self.url), self._part_name), encode(self._part))
+        uploads.put(storage.join(self.url + PARTS, self._part_name), encode(self._part))
         with suppress(OSError):
             if self.history_known and os.path.getsize(mirror) >= 2 * self._whole_size:
                 self._put_whole(storage.read_bytes(mirror))
@@ -110,7 +100,7 @@ class _RemoteFile:
         if uploads.drain():
             # Listed now, so that a deletion that is slow to run cannot take newer parts with it.
             with suppress(Exception):
-                folder = parts_folder(self.url)
+                folder = self.url + PARTS
                 names = storage.within(_STORE_SECONDS, lambda: storage.list_names(folder))
                 for name in names:
                     storage.within(_STORE_SECONDS, lambda name=name: storage.remove(storage.join(folder, name)))  # type: ignore[misc]
@@ -180,9 +170,7 @@ class JSONLLogger(Logger):
                 stem = self._location.removesuffix(".jsonl")
                 aside = f"{stem}.before-{time.strftime('%Y%m%d-%H%M%S')}.jsonl"
                 uploads.put(aside, encode(rows))
-                log.warning(
-                    f"this run starts at step 0, so the rows of an earlier one move to {storage.redact(aside)}."
-                )
+                log.warning(f"this run starts at step 0, so an earlier one's rows move to {storage.redact(aside)}.")
                 kept = self._own_step_0
             self._file = _LocalFile(path, kept)
         except OSError as error:

@@ -11,6 +11,7 @@ from lightning_cosmos.errors import InputError
 
 TRAIN_FILE = "metrics.jsonl"
 EVAL_FILE = "metrics.eval.jsonl"
+PARTS = ".parts"  # ends the name of the folder where a remote run that is still going keeps its newest rows
 STEP = "global_step"
 
 Row = dict[str, Any]
@@ -41,15 +42,9 @@ def merge(rows: Iterable[Row]) -> list[Row]:
     return [by_step[step] for step in sorted(by_step)]
 
 
-def parts_folder(file: str) -> str:
-    """Where a remote run that is still going keeps its newest rows."""
-    return f"{file}.parts"
-
-
 def read_rows(file: str) -> list[Row]:
     """The rows of a file and its parts; none if it is missing. Torn lines are passed over."""
-    parts = parts_folder(file)
-    rows = []
+    parts, rows = file + PARTS, []
     for source in [file, *(storage.join(parts, name) for name in storage.list_names(parts))]:
         with suppress(FileNotFoundError):
             for line in storage.read_bytes(source).splitlines():

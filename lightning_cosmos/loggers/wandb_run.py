@@ -143,9 +143,8 @@ class WandbRunLogger(WandbLogger):
     def log_hyperparams(self, params: Any) -> None:
         include, exclude = self.config_keys
         items = (params if isinstance(params, Mapping) else vars(params)).items()
-        super().log_hyperparams(
-            storage.redact({k: v for k, v in items if k not in exclude and (not include or k in include)})
-        )
+        chosen = {key: value for key, value in items if key not in exclude and (not include or key in include)}
+        super().log_hyperparams(storage.redact(chosen))
 
     @rank_zero_only
     def finalize(self, status: str) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import torch
-from jsonargparse import ArgumentParser
 from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import Tensor, nn
@@ -20,7 +19,7 @@ from lightning_cosmos.errors import listed, log, require
 from lightning_cosmos.networks.fast.path import FastPath
 from lightning_cosmos.networks.network import blocks_in, materialise
 from lightning_cosmos.parallel import FSDP2Strategy, sharding
-from lightning_cosmos.storage.recipes import NotDescribable, Recorded, describe
+from lightning_cosmos.storage.recipes import NotDescribable, Recorded, argument_names, describe
 from lightning_cosmos.storage.redaction import redact
 
 DEFAULT_OPTIMIZER = functools.partial(AdamW, lr=1e-4, betas=(0.9, 0.99), eps=1e-8, weight_decay=0.1)
@@ -227,7 +226,12 @@ class CosmosModule(Recorded, LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         arguments: dict[str, Any] = {}
         accepted = argument_names(type(self)) | self.made_with.keys()  # type: ignore[arg-type]
-        for name, value in {**self.configured_args, **self.made_with, **self.init_args()}.items():
+        # Secrets stay out, and so does what `save_hyperparameters` was told to leave out.
+        chosen = self.hparams if internals.chose_hyperparameters(self) else self.made_with
+        own = {k: v if k in chosen and redact({k: v}) == {k: v} else ... for k, v in self.made_with.items()}
+        for name, value in {**self.configured_args, **own, **self.init_args()}.items():
+            if isinstance(own.get(name), str | int) and not isinstance(value, str | int | None):
+                value = own[name]  # a subclass makes the part from a name or a number
             try:
                 arguments |= {name: describe(value)} if name in accepted else {}
             except NotDescribable:  # a lambda, say: whoever opens the checkpoint can pass it again
@@ -250,9 +254,3 @@ class CosmosModule(Recorded, LightningModule):
         own_optimizer = type(self).configure_optimizers is CosmosModule.configure_optimizers
         if trainer and trainer.state.fn == "fit" and own_optimizer and checkpoint.get("optimizer_states"):
             self._apply_present_settings(checkpoint)
-
-
-@functools.cache
-def argument_names(kind: type) -> set[str]:
-    """Those that a config can give: also the bases', through `**kwargs`, unless the class sets them itself."""
-    return {name.split(".")[1] for name in ArgumentParser().add_class_arguments(kind, "model", fail_untyped=False)}

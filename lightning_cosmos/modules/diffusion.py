@@ -66,7 +66,7 @@ class DiffusionModule(Generation):
             CosmosDiT.from_pretrained(str(pretrained), ema=pretrained_ema, meta_init=True) if net is None else net
         )
         if lora is not None:
-            lora.attach(self.net)
+            lora.attach(self.net, self._network.added_weights() if pretrained else self._network.new_weights)
 
     def init_args(self) -> dict[str, Any]:
         own = {"objective": self.objective, "conditioning": self.conditioning, "cuda_graphs": self.cuda_graphs}

@@ -48,11 +48,8 @@ class BatchInputs(StartWeights):
 
     def check_size(self, frames: int, height: int, width: int) -> None:
         """Refuse a size in pixels that the tokenizer or the network cannot take, naming the nearest that they can."""
-        (patch, largest), temporal, spatial = (
-            self._network.size_limits(),
-            self.tokenizer.temporal,
-            self.tokenizer.spatial,
-        )
+        patch, largest = self._network.size_limits()
+        temporal, spatial = self.tokenizer.temporal, self.tokenizer.spatial
         valid = [range(1, 2 + (largest[0] - 1) * temporal, temporal)]
         valid += [range(patch[axis] * spatial, largest[axis] * spatial + 1, patch[axis] * spatial) for axis in (1, 2)]
         faults = []
@@ -76,9 +73,7 @@ class BatchInputs(StartWeights):
 
     def is_image_batch(self, batch: Batch) -> bool:
         has_one = isinstance(batch, Mapping) and (contracts.IMAGES in batch) != (contracts.VIDEO in batch)
-        require(
-            has_one, "A batch must be a dict with exactly one of `video` (B, C, T, H, W) and `images` (B, C, H, W)."
-        )
+        require(has_one, "A batch must be a dict with just one of `video` (B, C, T, H, W) and `images` (B, C, H, W).")
         return contracts.IMAGES in batch
 
     def embed(self, captions: str | Sequence[str] | Tensor) -> Tensor:
@@ -132,9 +127,8 @@ class BatchInputs(StartWeights):
         place = ("train", self.global_step) if self.training else ("validate",)  # someone else's loader
         trainer = internals.attached_trainer(self)
         number = internals.micro_batch(trainer) if trainer and trainer.training else self._validation_batch
-        return [
-            derive_seed(torch.initial_seed(), *place, number, contracts.data_rank(trainer)[0], i) for i in range(count)
-        ]
+        rank, _ = contracts.data_rank(trainer)
+        return [derive_seed(torch.initial_seed(), *place, number, rank, i) for i in range(count)]
 
     def _normals(self, seeds: Sequence[int], count: int) -> Tensor:
         """A row of standard normal numbers for each seed, whatever else is in the batch."""

@@ -51,9 +51,8 @@ class StartWeights(CosmosModule):
             if self.lora:
                 self._base = base.fingerprint()
                 self._in_base = frozenset(f"net.{name}" for name in base.weights if name not in base.widened)
-                for name, parameter in self.net.named_parameters("net"):
-                    if name not in self._in_base:  # new parts train beside the adapters
-                        parameter.requires_grad_()
+                for name in base.widened:
+                    self.net.get_parameter(name).requires_grad_()
         super().load_start_weights()
 
     def optional_weights(self, checkpoint: Mapping[str, Any]) -> set[str]:

@@ -1,6 +1,7 @@
 """Low-rank adapters (Hu et al. 2021), with the parameter names that diffusers and peft use."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import torch
@@ -60,16 +61,15 @@ class LoRA:
     def scale(self) -> float:
         return 1.0 if self.alpha is None else self.alpha / self.rank
 
-    def attach(self, net: nn.Module) -> None:
+    def attach(self, net: nn.Module, also_train: Collection[str] = ()) -> None:
         layers = {f".{name}": layer for name, layer in net.named_modules() if isinstance(layer, Projection)}
         choices = listed(dict.fromkeys(re.sub(r"^.*?\.\d+\.|^\.", "", name) for name in layers), 10)
         for target in self.targets:
             found = any(name.endswith(f".{target}") for name in layers)
-            require(
-                found, f"LoRA: no layer is called {target}; choose from {choices or 'layers that are a Projection'}."
-            )
+            require(found, f"LoRA: no layer is called {target}; choose from {choices or 'the Projection layers'}.")
         require(all(layer.lora_A is None for layer in layers.values()), "This network has adapters already.")
-        net.requires_grad_(False)
+        for name, parameter in net.named_parameters():
+            parameter.requires_grad &= name in also_train
         for name, layer in layers.items():
             if name.endswith(tuple(f".{target}" for target in self.targets)):
                 like = {"bias": False, "device": layer.weight.device, "dtype": layer.weight.dtype}

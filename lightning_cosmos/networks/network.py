@@ -38,6 +38,7 @@ class Network(Recorded, nn.Module):
     """
 
     init_seed = 0  # rank 0's reaches all ranks before `reset_parameters` fills weights on the meta device
+    new_weights: Collection[str] = ()  # that the released files which it has loaded lack, wholly or in part
     block_runner: Any = None  # lent by `FastPath` for a training step
 
     def size_limits(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -103,10 +104,12 @@ class Network(Recorded, nn.Module):
         base = self.open_weights(source, ema)
         self.check_weights(base.weights, source, base.name_in_file)
         self.load_weights(base.weights)
-        if added := [name for name in self.added_weights() if name not in base.weights]:
+        added = [name for name in self.added_weights() if name not in base.weights]
+        if new := [*added, *base.widened]:
+            log.info(f"New or wider in {type(self).__name__} than in {redact(source)}: {listed(new)}")
+        if added:
             self.init_added_weights(added)
-        if new := [*added, *(f"part of {name}" for name in base.widened)]:
-            log.info(f"New in {type(self).__name__}, and not in {redact(source)}: {listed(new)}")
+        self.new_weights = new
         return base
 
 

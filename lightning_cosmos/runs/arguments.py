@@ -31,9 +31,9 @@ def with_checked_configs(args: Sequence[str]) -> list[str]:
         source = value if equals else next(pending, "")
         require(source, "--config needs a file or a name; `cosmos --help` lists the names.")
         text, config = read_config(source)
-        if config is None:  # just comments
+        if config is None or any(word.partition("=")[0].endswith(".help") for word in args):  # help would print it
             continue
-        result.append(f"--config={text}")
+        result.append(f"--config={text}\n#")  # without the comment, a lone `trainer:` is taken for a path
         values = flatten(config)
         if lost := [option for option in typed if option[2:] in values]:
             log.warning(f"--config {source} overrides {', '.join(lost)}. Put options after the configs.")

@@ -81,6 +81,8 @@ def _write(checkpoint: dict[str, Any], place: str, layout: str, dtype: torch.dty
         base = net.open_weights(source, module.pretrained_ema)
         check_base(base.fingerprint(), checkpoint[BASE_KEY])
         weights = base.weights | weights
+    known = net.state_dict().keys()
+    net.check_weights({k: v for k, v in weights.items() if k in known and not is_adapter(k)}, "this checkpoint")
 
     def cast(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         return {k: t.to(dtype if t.is_floating_point() else t.dtype, copy=True) for k, t in tensors.items()}
@@ -94,7 +96,7 @@ def _write(checkpoint: dict[str, Any], place: str, layout: str, dtype: torch.dty
     if trained:
         write_safetensors(cast(trained), beside)
         log.warning(f"the {layout} format has no place for {listed(trained)}. They are in {storage.redact(beside)}.")
-    added = sorted(weights.keys() - net.state_dict().keys())
+    added = sorted(weights.keys() - known)
     if added or (stored.get("net") or parts["net"])["class_path"] != parts["net"]["class_path"]:
         unused = f", and will not use {listed(added)}" if added else ""
         log.warning(f"other programs read this as a plain {type(net).__name__}, without your subclass's code{unused}.")

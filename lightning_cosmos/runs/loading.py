@@ -11,11 +11,12 @@ from lightning_cosmos import storage
 from lightning_cosmos.checkpoints.format import EMA_KEY
 from lightning_cosmos.checkpoints.io import open_weights
 from lightning_cosmos.errors import InputError, explained, listed, log, require
-from lightning_cosmos.modules.base import CLASS_KEY, UNDESCRIBED_KEY, argument_names
+from lightning_cosmos.modules.base import CLASS_KEY, UNDESCRIBED_KEY
 from lightning_cosmos.modules.diffusion import DiffusionModule
-from lightning_cosmos.modules.start_weights import BASE_KEY, SOURCE_KEY
+from lightning_cosmos.modules.start_weights import BASE_KEY, EXPORT_KEY, SOURCE_KEY
 from lightning_cosmos.parallel import sharding
-from lightning_cosmos.storage.recipes import class_path
+from lightning_cosmos.runs.folder import flatten
+from lightning_cosmos.storage.recipes import argument_names, class_path
 
 _TRAINING_ONLY = ("optimizer", "scheduler", "compile", "activation_checkpointing")
 _NOT_OURS = "This checkpoint does not describe a DiffusionModule's network. Use your class's load_from_checkpoint."
@@ -42,13 +43,13 @@ def module_from(checkpoint: dict[str, Any], ema: bool, pretrained: storage.Locat
     lost = checkpoint[UNDESCRIBED_KEY] = [n for n in checkpoint.get(UNDESCRIBED_KEY, ()) if n not in _TRAINING_ONLY]
     for name in set(lost).intersection(_DECISIVE).difference(given):
         raise InputError(f"This checkpoint could not record its `{name}`. Pass it again: load_module(RUN, {name}=...).")
-    if path := checkpoint.get(CLASS_KEY):
-        kind = _imported(path)
-        require(issubclass(kind, DiffusionModule), _NOT_OURS)
-    else:
-        require("net" in arguments | given, _NOT_OURS)
+    kind = _imported(checkpoint.get(CLASS_KEY) or class_path(DiffusionModule))
+    # A subclass that makes its own network can be rebuilt only if its arguments were recorded, as 0.1 did not.
+    recorded = "net" in arguments | given or (EXPORT_KEY in checkpoint and checkpoint[CLASS_KEY])
+    require(issubclass(kind, DiffusionModule) and recorded, _NOT_OURS)
+    if not checkpoint.get(CLASS_KEY):
         log.warning("the module's class was defined inside a function, so this is a DiffusionModule without its code.")
-        kind, arguments = DiffusionModule, {k: v for k, v in arguments.items() if k in argument_names(DiffusionModule)}
+        arguments = {name: value for name, value in arguments.items() if name in argument_names(kind)}
     for part in arguments.values():
         if isinstance(part, dict) and "class_path" in part:
             _imported(part["class_path"])
@@ -60,7 +61,12 @@ def module_from(checkpoint: dict[str, Any], ema: bool, pretrained: storage.Locat
         settings = (arguments.get(name) or {}).get("init_args", {})
         if settings.get("source") and _has_moved(settings["source"], checkpoint.get(SOURCE_KEY)):
             settings["source"] = os.fspath(pretrained or "")
-    module: DiffusionModule = instantiate_module(kind, {"_class_path": class_path(kind), **arguments, **given})
+    with explained(InputError, f"Cannot rebuild {kind.__name__}", "Pass what it needs: load_module(RUN, NAME=...)."):
+        module: DiffusionModule = instantiate_module(kind, {"_class_path": class_path(kind), **arguments, **given})
+    stored = flatten(arguments)
+    for name, value in flatten(module.made_with).items():
+        if isinstance(stored.get(name), str) and not isinstance(value, str | type(...)):
+            log.warning(f"{name} was {stored[name]!r} and is read as {value!r}. Annotate that argument with `str`.")
     module.configure_model()
     module.on_load_checkpoint(checkpoint)
     own, weights = module.state_dict(), trained_weights(checkpoint, ema)

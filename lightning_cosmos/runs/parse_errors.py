@@ -51,14 +51,14 @@ def explain(message: str, options: Iterable[str]) -> str:
             hint = f"Did you mean --config {word}?" if is_config else "Put text that has spaces in quotes."
             return f"{word} belongs to no option. {hint}"
         return _unknown_option(f"{option}.{match[1] or match[2] or word}".lstrip(".-"), [*COMMON_OPTIONS, *options])
-    if types := [name for kind, name in _TYPE_NAMES.items() if f"Expected a <class '{kind}'>" in message]:
+    if choices := re.findall(r"Expected a typing\.Literal\[(.*?)\]", message):
+        reason = "choose from " + ", ".join(choices).replace("'", "")
+    elif types := [name for kind, name in _TYPE_NAMES.items() if f"Expected a <class '{kind}'>" in message]:
         reason = f"expected {' or '.join(types)}"
     elif match := _NO_CLASS.search(message):
         return _unknown_class(option, match[1] or match[2])
     elif match := re.search(r"Unable to load config '(.*)'", message):
         return f"{option} takes keys and values, not {match[1][:80]!r}. In YAML, put a space after each colon."
-    elif match := re.search(r"Expected a typing\.Literal\[(.*?)\]", message):
-        reason = "choose from " + match[1].replace("'", "")
     else:
         lines = dict.fromkeys(re.sub(r"\.? Got value:.*", "", line.strip(" -")) for line in message.splitlines())
         reason = "; ".join([line for line in lines if line and not _NOISE.match(line)][:2] or list(lines)[:1])[:400]

@@ -57,10 +57,8 @@ def sample_run(
         with _naming(extra_inputs):
             options["extra_inputs"] = safetensors.torch.load(storage.read_bytes(extra_inputs))
     length = data.get("text_length", 512)
-    text, negative = (
-        _text(module, prompt, embedding, length),
-        _text(module, negative_prompt, negative_embedding, length),
-    )
+    text = _text(module, prompt, embedding, length)
+    negative = _text(module, negative_prompt, negative_embedding, length)
     if module.text_encoder is not None:
         module.text_encoder.unload()  # T5-11B would take 10 GB from the sampler and the decoder
     clips = module.generate(text, negative_prompt=negative, **{"guidance": None, **options})

@@ -6,7 +6,10 @@ import inspect
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Self
+
+from jsonargparse import ArgumentParser
 
 
 class NotDescribable(Exception):
@@ -20,13 +23,25 @@ class Recorded:
     made_with: dict[str, Any]  # `...` stands for a value that cannot be described
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        self, (_, *names) = super().__new__(cls), inspect.signature(cls.__init__).parameters
-        given = {name: _or_ellipsis(value) for name, value in (*zip(names, args, strict=False), *kwargs.items())}
-        vars(self).update(_class_path=_or_ellipsis(cls, class_path), made_with=given)  # FSDP will change its class
+        self, spec = super().__new__(cls), inspect.getfullargspec(cls.__init__)
+        given = dict(zip(spec.args[1:], args, strict=False)) | kwargs
+        made_with = {name: _or_ellipsis(value) for name, value in given.items()}
+        made_with |= {f"*{spec.varargs}": ...} if len(args) >= len(spec.args) else {}
+        vars(self).update(_class_path=_or_ellipsis(cls, class_path), made_with=made_with)  # FSDP will change its class
         return self
 
     def recipe(self) -> dict[str, Any]:
-        return describe({"class_path": self._class_path, "init_args": self.made_with})
+        fields = {name: getattr(self, name) for name in getattr(self, "__dataclass_fields__", ())}  # as they are now
+        present = {name: value for name, value in fields.items() if name in argument_names(type(self))}  # type: ignore[arg-type]
+        return describe({"class_path": self._class_path, "init_args": self.made_with | present})
+
+
+@functools.cache
+def argument_names(kind: Any) -> set[str]:
+    """Those that a config can give: also the bases', through `**kwargs`, unless the class sets them itself."""
+    with suppress(Exception):  # it cannot take an array as a default, for one
+        return {name.split(".")[1] for name in ArgumentParser().add_class_arguments(kind, "it", fail_untyped=False)}
+    return set(inspect.signature(kind.__init__).parameters)
 
 
 def class_path(kind: type) -> str:
@@ -43,7 +58,7 @@ def describe(value: Any) -> Any:
         return value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and all(type(key) in (bool, int, float, str) for key in value):
         return {key: describe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [describe(item) for item in value]

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lightning_cosmos import storage
 from lightning_cosmos.callbacks import Checkpointer, LossRecord, Validation
-from lightning_cosmos.callbacks.window import Term, Window
+from lightning_cosmos.callbacks.window import Total, Window
 from lightning_cosmos.checkpoints import find_checkpoint
 from lightning_cosmos.contracts import Mean
 from lightning_cosmos.errors import InputError
@@ -200,10 +200,23 @@ def test_ranks_may_return_different_keys_in_a_window_that_spans_a_resume(tmp_pat
 def test_a_window_is_a_metric_that_agrees_with_torchmetrics_own_mean():
     window, oracle = Window(), torchmetrics.MeanMetric(nan_strategy="ignore").set_dtype(torch.float64)
     for value, weight in [(1.5, 2), (math.nan, 3), (-4.0, 5), (1e9, 1)]:
-        window.update(Term("a", torch.tensor(value), weight))
+        window.add("a", torch.tensor(value), weight)
         oracle.update(value, weight)
-    total = window.compute()["a"]
+    window.update()
+    total = Total(*window.compute()[0].tolist())
     assert isinstance(window, torchmetrics.Metric) and (total.weight, total.nonfinite) == (8, 1)
     assert total.mean == pytest.approx(oracle.compute().item(), rel=1e-12)
     window.reset()
     assert not window.metric_state["sums"].any()
+
+
+def test_a_key_that_the_module_logs_itself_keeps_the_modules_value():
+    class LogsItself(Toy):
+        def training_step(self, batch, batch_idx):
+            self.log("train/accuracy", 0.75)
+            return {"loss": super().training_step(batch, batch_idx), "accuracy": 0.25, "other": 0.5}
+
+    trainer = make_trainer(LossRecord(), logger=Rows(), max_steps=4, log_every_n_steps=2)
+    trainer.fit(LogsItself(), toy_loader())
+    assert {row["train/accuracy"] for row in trainer.logger.rows.values() if "train/accuracy" in row} == {0.75}
+    assert trainer.logger.rows[4]["train/other"] == 0.5

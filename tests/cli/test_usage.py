@@ -179,3 +179,21 @@ def test_any_bytes_are_read_or_refused_by_name(tmp_path_factory, data):
         assert "any.yaml" in str(error)
     else:
         assert isinstance(values, dict | None)
+
+
+def test_help_does_not_print_a_configs_text(tmp_path, capsys):
+    (config := tmp_path / "a.yaml").write_text("data: {root: 'https://me:open-sesame@127.0.0.1/clips'}")
+    with pytest.raises(SystemExit):
+        main(["fit", "--model.help", "DiffusionModule", "--config", str(config)])
+    printed = "".join(capsys.readouterr())
+    assert "cuda_graphs" in printed and "open-sesame" not in printed
+
+
+def test_a_config_may_be_one_empty_section(tmp_path):
+    (config := tmp_path / "a.yaml").write_text("trainer:")
+    assert build(["quickstart", str(config)]).trainer.max_steps == build("quickstart").trainer.max_steps
+
+
+def test_a_wrong_choice_lists_the_right_ones():
+    with pytest.raises(InputError, match=r"choose from .*bf16-mixed.*\(got bf17\)"):
+        build("quickstart", {"trainer.precision": "bf17"})

@@ -11,7 +11,7 @@ from lightning_cosmos import storage
 from lightning_cosmos.cli.main import main
 from lightning_cosmos.errors import InputError
 from lightning_cosmos.loggers import load_metrics, plot_runs
-from lightning_cosmos.loggers.rows import encode, parts_folder
+from lightning_cosmos.loggers.rows import encode
 from tests.commands import column, fit, run_python
 
 CURVES = {
@@ -148,7 +148,7 @@ def test_odd_values_and_a_torn_line_are_passed_over(tmp_path):
 def test_a_live_run_on_s3(bucket):
     run = losses(f"{bucket}/live", 3, 2)
     newest = json.dumps({"global_step": 3, "train/loss": 1}).encode()
-    storage.write_bytes(f"{parts_folder(f'{run}/metrics.jsonl')}/1.jsonl", newest)
+    storage.write_bytes(f"{run}/metrics.jsonl.parts/1.jsonl", newest)
     assert curves(plot_runs(run).axes[0]) == [{1: 3, 2: 2, 3: 1}]
     assert main(["plot", run, "--out", f"{run}/curves.png"]) == 0
     assert Image.open(io.BytesIO(storage.read_bytes(f"{run}/curves.png"))).format == "PNG"

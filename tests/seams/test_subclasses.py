@@ -1,8 +1,12 @@
 """Subclasses start from released weights, and come back from a checkpoint or an export as they were."""
 
+import enum
 import functools
+import re
 from dataclasses import field, make_dataclass
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -102,7 +106,7 @@ def test_a_subclass_starts_at_the_outputs_of_diffusers(base, kind, way, capsys):
     assert_close(output(net), expected, rtol=1e-4, atol=1e-4)
     named = {PoseDiT: "pose.2.weight", DepthDiT: "patch_embed", GatedDiT: "gate", DeeperDiT: "transformer_blocks.2"}
     printed = capsys.readouterr().out
-    assert named[kind] in printed if kind in named else "New in" not in printed
+    assert named[kind] in printed if kind in named else "New or wider" not in printed
 
 
 @pytest.mark.parametrize("lora", [None, LoRA(rank=2, alpha=6)], ids=["full", "lora"])
@@ -262,3 +266,105 @@ def test_build_takes_a_class_wherever_a_class_path_goes(tmp_path):
     given = {"model.net.class_path": SameDiT, "model.objective": {"class_path": Huber, "init_args": {"delta": 2}}}
     model = build("quickstart", options(tmp_path) | given).model
     assert (type(model.net), model.objective.threshold) == (SameDiT, 2)
+
+
+class ChainDiT(CosmosDiT):
+    """Two layers side by side, of which the first feeds the second."""
+
+    def __init__(self, zeroed=False, **kwargs):
+        super().__init__(**kwargs)
+        self.first, self.second = nn.Linear(1, 5), nn.Linear(5, self.config["text_embed_dim"])
+        self.scale = nn.Parameter(torch.ones(()), requires_grad=False)
+        if zeroed:
+            nn.init.zeros_(self.second.weight), nn.init.zeros_(self.second.bias)
+
+    def forward(self, x, timestep, text, *, pose, **masks):
+        return super().forward(x, timestep, text + self.scale * self.second(self.first(pose).tanh())[:, None], **masks)
+
+
+def test_a_chain_of_loose_layers_is_refused_since_zeroing_both_would_stop_it_learning(base):
+    with pytest.raises(InputError, match=r"first may feed second.*nn\.Sequential"):
+        ChainDiT.from_pretrained(base)
+
+
+def test_under_lora_a_loaded_subclass_trains_its_new_layers_but_not_what_it_froze(base, tmp_path):
+    net = ChainDiT(zeroed=True, **ARCHITECTURE)
+    net.load_released(base)
+    before = {name: tensor.clone() for name, tensor in net.state_dict().items()}
+    train(DiffusionModule(net=net, lora=LoRA(rank=2), extra_inputs=["pose"], optimizer=SGD), tmp_path)
+    changed = {name for name, tensor in before.items() if not torch.equal(tensor, net.state_dict()[name])}
+    assert changed == {"first.weight", "first.bias", "second.weight", "second.bias"}
+
+
+def test_a_field_that_is_changed_after_construction_is_recorded_as_it_is(base, tmp_path):
+    module = DiffusionModule(pretrained=base, objective=EDM(p_std=0.5))
+    module.objective.p_std = 0.9
+    train(module, tmp_path)
+    assert load_module(tmp_path).objective.p_std == 0.9
+
+
+def test_a_network_that_has_lost_a_block_is_not_exported_as_a_whole_one(tmp_path):
+    net = CosmosDiT(**ARCHITECTURE)
+    del net.transformer_blocks[1]
+    train(DiffusionModule(net=net), tmp_path)
+    with pytest.raises(InputError, match=r"transformer_blocks\.1\..* is missing"):
+        export_run(tmp_path, tmp_path / "out")
+
+
+class WithAnything(DiffusionModule):
+    def __init__(self, value=None, array=np.ones(2), **kwargs):  # noqa: B008
+        super().__init__(**kwargs)
+        self.value = value
+
+
+@pytest.mark.parametrize("key", [np.int64(1), enum.Enum("Kind", "A").A], ids=["numpy", "enum"])
+def test_an_argument_with_unusual_keys_costs_no_resume(base, tmp_path, key):
+    for steps in (1, 3):
+        module = train(WithAnything({key: 1.0}, pretrained=base), tmp_path, steps)
+    assert module.global_step == 3 and load_checkpoint(tmp_path)["cosmos_undescribed"] == ["value"]
+
+
+class WithText(DiffusionModule):
+    def __init__(self, typed: str = "", loose=None, **kwargs):
+        super().__init__(**kwargs)
+        self.typed = typed
+
+
+def test_text_that_looks_like_a_number_stays_text_or_is_warned_about(base, tmp_path, capsys):
+    train(WithText("007", "007", pretrained=base), tmp_path)
+    assert load_module(tmp_path).typed == "007"
+    assert re.findall(r"(\w+) was '007' and is read as 7", capsys.readouterr().err) == ["loose"]
+
+
+class WithSecrets(DiffusionModule):
+    def __init__(self, hf_token=None, private=None, **kwargs):
+        super().__init__(**kwargs)
+        if private:
+            self.save_hyperparameters(ignore="private")
+
+
+@pytest.mark.parametrize("argument", ["hf_token", "private"])
+def test_secrets_and_ignored_arguments_stay_out_of_checkpoints(base, tmp_path, argument):
+    train(WithSecrets(**{argument: "open-sesame"}, pretrained=base), tmp_path)
+    assert b"open-sesame" not in Path(find_checkpoint(tmp_path)).read_bytes()
+
+
+class Mixed(EDM):
+    def __init__(self, *weights):
+        super().__init__()
+
+
+def test_positional_arguments_without_names_are_not_dropped_in_silence(base, tmp_path):
+    train(DiffusionModule(pretrained=base, objective=Mixed(1.0, 2.0)), tmp_path)
+    with pytest.raises(InputError, match="could not record its `objective`"):
+        load_module(tmp_path)
+
+
+class ByName(DiffusionModule):
+    def __init__(self, objective: str = "flow", **kwargs):
+        super().__init__(objective=EDM() if objective == "edm" else None, **kwargs)
+
+
+def test_an_argument_may_share_its_name_with_the_part_that_it_chooses(base, tmp_path):
+    train(ByName("edm", pretrained=base), tmp_path)
+    assert type(load_module(tmp_path).objective) is EDM

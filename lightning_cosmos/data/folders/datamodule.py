@@ -34,6 +34,8 @@ class FolderDataModule(StreamDataModule):
         demo_files: With no `root`, write and use a world of moving shapes with this many files.
     """
 
+    _buckets = ("image", "video")
+
     def __init__(
         self,
         root: str | os.PathLike | None = None,
@@ -75,7 +77,7 @@ class FolderDataModule(StreamDataModule):
     @property
     def clip_size(self) -> tuple[int, int, int]:
         """Frames, height and width of the largest samples."""
-        has_clips = not self._train or "video" in self._train
+        has_clips = not self.train_entries or self.train_entries["video"]
         return self.settings.num_frames if has_clips else 1, self.settings.height, self.settings.width
 
     def folder(self, run_folder: str | None = None) -> str | None:
@@ -142,20 +144,13 @@ class FolderDataModule(StreamDataModule):
             self._say(f"No caption for {untitled} of {len(entries)}; those train with empty text")
         return self._samples
 
-    def setup(self, stage: str | None = None) -> None:
-        super().setup(stage)
-        self.train_entries, self.val_entries = (
-            {kind: [self._samples.entries[index] for index in split.get(kind, ())] for kind in ("image", "video")}
-            for split in (self._train, self._val)
-        )
-
     def _summary(self) -> str:
-        counts = {"clip": len(self._train.get("video", ())), "image": len(self._train.get("image", ()))}
+        counts = {"clip": len(self.train_entries["video"]), "image": len(self.train_entries["image"])}
         return " and ".join(f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
 
     def bucket_shares(self, sizes: dict[str, int]) -> dict[str, Fraction]:
-        images = Fraction(sizes.get("image", 0), sum(sizes.values()))
-        if self.image_fraction is not None and len(sizes) == 2:
+        images = Fraction(sizes["image"], sum(sizes.values()))
+        if self.image_fraction is not None and all(sizes.values()):
             images = Fraction(self.image_fraction).limit_denominator(1_000_000)
         return {"image": images, "video": 1 - images}
 

@@ -38,17 +38,20 @@ class FolderSamples(SampleSource):
     def __len__(self) -> int:
         return len(self.entries)
 
-    def bucket(self, index: int) -> str:
-        return self.entries[index].kind
+    def indices(self) -> list[Entry]:
+        return self.entries
 
-    def name(self, index: int) -> str:
-        return self.entries[index].path
+    def bucket(self, entry: Entry) -> str:
+        return entry.kind
 
-    def version(self, index: int) -> str:
-        return f"{self.entries[index].digest}\0{self.entries[index].caption}"
+    def name(self, entry: Entry) -> str:
+        return entry.path
 
-    def load(self, index: int, seed: int) -> dict[str, Any]:
-        entry, settings = self.entries[index], self.files.settings
+    def version(self, entry: Entry) -> str:
+        return f"{entry.digest}\0{entry.caption}"
+
+    def load(self, entry: Entry, seed: int) -> dict[str, Any]:
+        settings = self.files.settings
         starts = settings.starts(entry)
         clip, text = self.files.load(entry, starts[contracts.derive_seed(seed, "start") % len(starts)])
         return {

@@ -6,14 +6,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_cosmos.contracts import derive_seed
-from lightning_cosmos.errors import require
+from lightning_cosmos.errors import listed, log, require
 from lightning_cosmos.kernels.cross_attention import text_lengths
 from lightning_cosmos.kernels.modulation import add_and_modulate
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.networks.network import Network, Pretrained, materialise
 from lightning_cosmos.networks.predict.files import open_pretrained, write_diffusers, write_native
 from lightning_cosmos.networks.predict.layers import AdaLN, Block, TimeEmbedding, rope_table
-from lightning_cosmos.networks.predict.new_parts import INPUT_WEIGHT, silence_new_parts, widen
+from lightning_cosmos.networks.predict.new_parts import INPUT_WEIGHT, last_layers, widen
 from lightning_cosmos.parallel import sharding
 from lightning_cosmos.storage.recipes import class_path, describe
 
@@ -135,7 +135,10 @@ class CosmosDiT(Network):
 
     def init_added_weights(self, names: list[str]) -> None:
         """Zero the last layer of each new part, which suits a part whose output is added. Override it for others."""
-        silence_new_parts(self, names)
+        for layer in (layers := last_layers(self, set(names))):
+            for parameter in self.get_submodule(layer).parameters(recurse=False):
+                sharding.local(parameter).zero_()
+        log.info(f"Starting at zero: {listed(layers) or 'nothing more than the class itself has zeroed'}")
 
     def stacked_blocks(self) -> nn.ModuleList:
         return self.transformer_blocks

@@ -100,9 +100,7 @@ def _read_single_file(file: Path, source: str, ema: bool | None, given: Mapping[
         size = (found["num_attention_heads"] * found["attention_head_dim"], found["in_channels"])
         found["rope_scale"] = _RELEASED_ROPE_SCALES.get(size, (1.0, 3.0, 3.0))
         if size not in _RELEASED_ROPE_SCALES:
-            log.warning(
-                f"{source} does not record rope_scale; assuming {found['rope_scale']}. Set it if that is wrong."
-            )
+            log.warning(f"{source} does not record rope_scale; assuming {found['rope_scale']}. If not, set it.")
     return Pretrained({**found, **known}, weights, name_in_file)
 
 
@@ -111,9 +109,7 @@ def _read_torch(file: Path, source: str) -> Any:
         with torch.serialization.safe_globals([io.BytesIO]):  # Transformer Engine's `_extra_state`
             return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except pickle.UnpicklingError as error:
-        raise InputError(
-            f"{source} is damaged, or holds objects whose loading could run code. Give a file of plain tensors."
-        ) from error
+        raise InputError(f"{source} is damaged, or its loading could run code. Give plain tensors.") from error
 
 
 def write_diffusers(weights: Mapping[str, Tensor], architecture: Mapping[str, Any], folder: str) -> None:

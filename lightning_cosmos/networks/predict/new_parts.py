@@ -1,14 +1,18 @@
 """Starting a network that has more than its released files hold, at the outputs of those files."""
 
+import itertools
+
 import torch
 from torch import Tensor, nn
 
+from lightning_cosmos.errors import require
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.networks.network import Pretrained
 from lightning_cosmos.networks.predict.layers import Block
 from lightning_cosmos.parallel import sharding
 
 INPUT_WEIGHT = "patch_embed.proj.weight"
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, Block)  # of parts that work side by side
 
 
 def widen(base: Pretrained, columns: int, after: int) -> Pretrained:
@@ -21,20 +25,26 @@ def widen(base: Pretrained, columns: int, after: int) -> Pretrained:
     return base._replace(weights={**base.weights, INPUT_WEIGHT: wider}, widened=[INPUT_WEIGHT])
 
 
-def silence_new_parts(module: nn.Module, names: list[str], prefix: str = "") -> None:
-    """A new part is a submodule that has only new weights. Zeroing all of its layers would stop it from learning."""
-    gates = [p for name, p in module.named_parameters(recurse=False) if prefix + name in names and p.ndim < 2]
-    for child_name, child in module.named_children():
-        path, is_container = f"{prefix}{child_name}.", isinstance(child, nn.ModuleList | nn.ModuleDict | Block)
-        weights = {name: p for name, p in child.named_parameters() if not is_adapter(path + name)}
-        if is_container or any(path + name not in names for name in weights):
-            silence_new_parts(child, names, path)
-            continue
-        layers = [name.rpartition(".")[0] for name, p in weights.items() if p.ndim > 1]
-        # Behind a gate or a layer that its author has zeroed, a second zero would leave neither a gradient.
-        if layers and not any(map(_is_zero, gates + [p for name, p in weights.items() if not name.endswith("bias")])):
-            for parameter in child.get_submodule(layers[-1]).parameters(recurse=False):
-                sharding.local(parameter).zero_()
+def last_layers(module: nn.Module, new: set[str], prefix: str = "") -> list[str]:
+    """Those that end each submodule that has only new weights. Zeroing all its layers would stop it from learning."""
+    found, parts = [], list[list[tuple[str, torch.Size]]]()
+    beside = {prefix + name: p for name, p in module.named_parameters(recurse=False) if p.ndim < 2}
+    for name, child in module.named_children():
+        weights = {key: p for key, p in child.named_parameters(prefix + name) if not is_adapter(key)}
+        if isinstance(child, _CONTAINERS) or not weights.keys() <= new:
+            found += last_layers(child, new, f"{prefix}{name}.")
+        elif matrices := [(key.rpartition(".")[0], p.shape) for key, p in weights.items() if p.ndim > 1]:
+            parts, beside = [*parts, matrices], beside | weights
+    if any(_is_zero(p) for key, p in beside.items() if key in new and not key.endswith("bias")):
+        return found  # its author has zeroed a gate or a layer, and behind a second zero neither would get a gradient
+    alike = isinstance(module, _CONTAINERS) and len({tuple(shape for _, shape in part) for part in parts}) == 1
+    for (*_, (first, out)), ((second, into), *_) in itertools.permutations(parts, 2):
+        require(
+            alike or isinstance(module, Block) or into[1] not in out[:2],
+            f"The new layer {first} may feed {second}, so it is unclear which to start at zero. Put a chain in one "
+            "nn.Sequential, or zero the weight of each branch's last layer yourself.",
+        )
+    return found + [matrices[-1][0] for matrices in parts]
 
 
 def _is_zero(tensor: Tensor) -> bool:

@@ -106,3 +106,9 @@ def test_the_folder_may_be_on_s3(tmp_path, bucket):
     for name, root, workers in (("local", tmp_path / "data", 0), ("remote", bucket, 1)):
         fit(tmp_path / name, {"data.root": root, "data.num_workers": workers})
     assert column(tmp_path / "remote", "train/loss") == column(tmp_path / "local", "train/loss")
+
+
+def test_entries_that_are_dropped_after_setup_are_not_trained_on(tmp_path):
+    data = ready(make_folder(tmp_path, 4))
+    data.train_entries["video"] = [entry for entry in data.train_entries["video"] if entry.path == "clip2.mp4"]
+    assert {batch["sample_path"][0] for batch in itertools.islice(data.train_dataloader(), 8)} == {"clip2.mp4"}

@@ -222,7 +222,7 @@ def test_copies_and_s3_give_the_same_index(root, tmp_path, bucket, opened):
     storage.write_bytes(f"{bucket}/set/b.txt", b"a PHOTO")
     opened.clear()
     assert scan(f"{bucket}/set").usable[0].caption == "a PHOTO"
-    assert opened == ["b.txt"]
+    assert opened == ["metadata.csv", "b.txt"]  # a table is read whenever anything has changed
 
 
 def test_an_outage_is_retried_and_never_shrinks_the_dataset(root, bucket, monkeypatch):
