@@ -33,7 +33,8 @@ def with_checked_configs(args: Sequence[str]) -> list[str]:
         text, config = read_config(source)
         if config is None or any(word.partition("=")[0].endswith(".help") for word in args):  # help would print it
             continue
-        result.append(f"--config={text}\n#")  # without the comment, a lone `trainer:` is taken for a path
+        require(config.get("trainer") not in ("", "null"), f"`trainer:` is empty in {source}. Remove that line.")
+        result.append(f"--config={text}\n#")  # without the comment, a lone `ema:` is taken for a path
         values = flatten(config)
         if lost := [option for option in typed if option[2:] in values]:
             log.warning(f"--config {source} overrides {', '.join(lost)}. Put options after the configs.")

@@ -107,9 +107,7 @@ def store_config(folder: str, config: Mapping[str, Any], replaces_another: bool)
             storage.persist(lambda _: storage.copy(path, kept), 5)
         storage.persist(lambda _: storage.write_bytes(path, config_bytes(config)), 5)
     except RunError as error:
-        raise RunError(
-            f"Cannot write to {storage.redact(folder)} ({error}). Check that it exists and allows it."
-        ) from error
+        raise RunError(f"Cannot write to {storage.redact(folder)} ({error}). Is it there, and writable?") from error
 
 
 def set_aside(fallback: str) -> None:

@@ -190,8 +190,11 @@ def test_help_does_not_print_a_configs_text(tmp_path, capsys):
 
 
 def test_a_config_may_be_one_empty_section(tmp_path):
-    (config := tmp_path / "a.yaml").write_text("trainer:")
-    assert build(["quickstart", str(config)]).trainer.max_steps == build("quickstart").trainer.max_steps
+    (config := tmp_path / "a.yaml").write_text("ema:")
+    assert not [c for c in build(["quickstart", str(config)]).trainer.callbacks if type(c).__name__ == "PowerEMA"]
+    config.write_text("trainer:\n#  max_steps: 3\n")
+    with pytest.raises(InputError, match="`trainer:` is empty in .*a.yaml"):
+        build(["quickstart", str(config)])
 
 
 def test_a_wrong_choice_lists_the_right_ones():
