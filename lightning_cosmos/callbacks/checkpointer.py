@@ -1,9 +1,7 @@
 import warnings
 from contextlib import suppress
-from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
@@ -19,7 +17,7 @@ from lightning_cosmos.callbacks.watchdog import feed_watchdogs
 from lightning_cosmos.checkpoints import find
 from lightning_cosmos.checkpoints.io import DEFAULT_TIMEOUT, VerifiedCheckpointIO, copy_checkpoint
 from lightning_cosmos.checkpoints.position import Position
-from lightning_cosmos.checkpoints.ranks import Ranks
+from lightning_cosmos.checkpoints.ranks import Ranks, host_group
 from lightning_cosmos.checkpoints.saver import BackgroundSaver
 from lightning_cosmos.checkpoints.signals import StopRequests
 from lightning_cosmos.data.stream_module import StreamDataModule
@@ -113,9 +111,9 @@ class Checkpointer(EveryN, Checkpoint):
         savers = callbacks_of(trainer, Checkpointer)
         alone = sum(saver.folders(trainer)[0] == folder for saver in savers) == 1
         require(alone, f"Two Checkpointers would prune each other's files in {folder}. Give each its own dirpath.")
-        ranks = Ranks.of(trainer, _host_group(trainer))
+        ranks = Ranks.of(trainer, host_group(trainer))
         self._saver = BackgroundSaver(folder, fallback, self.keep, self.timeout, ranks, lambda: feed_watchdogs(trainer))
-        self._stop = StopRequests(trainer, _host_group(trainer), self.resources) if savers[-1] is self else None
+        self._stop = StopRequests(trainer, host_group(trainer), self.resources) if savers[-1] is self else None
         self.resources.callback(self._saver.close)
         position = self._position = Position(trainer, self.skip_trained_batches, lambda: feed_watchdogs(trainer))
         # Only an ordinary loader's replay needs more than Lightning's hooks. A stream keeps its own position.
@@ -250,8 +248,3 @@ class Checkpointer(EveryN, Checkpoint):
 
 def _is_unstable(trainer: Trainer) -> bool:
     return any(guard.streak(trainer) for guard in callbacks_of(trainer, DivergenceGuard))
-
-
-def _host_group(trainer: Trainer) -> Any:
-    """A group that talks between hosts, so that using it never waits for a GPU."""
-    return dist.new_group(backend="gloo", timeout=timedelta(hours=6)) if trainer.world_size > 1 else None

@@ -13,6 +13,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_cosmos.callbacks.every_n import ScopedCallback, callbacks_of
 from lightning_cosmos.errors import require
+from lightning_cosmos.storage import activity
 
 EXIT_CODE = 124  # as timeout(1)
 _STDERR = 2  # a notebook's sys.stderr has no descriptor
@@ -21,7 +22,8 @@ _STDERR = 2  # a notebook's sys.stderr has no descriptor
 class Watchdog(ScopedCallback):
     """End a job that has stopped making progress, printing every thread's stack first. The exit code is 124.
 
-    It is armed from set-up on, so it also catches a hang before the first step.
+    It is armed from set-up on, so it also catches a hang before the first step. Downloading or verifying a checkpoint
+    counts as progress.
 
     Args:
         timeout: Seconds allowed without a finished batch. Leave room for loading and compiling the model.
@@ -48,7 +50,7 @@ class Watchdog(ScopedCallback):
         self.resources.callback(stop.set)
 
     def _watch(self, trainer: Trainer, stop: threading.Event) -> None:
-        while (left := self._fed_at + self.timeout - time.monotonic()) > 0:
+        while (left := max(self._fed_at, activity.latest()) + self.timeout - time.monotonic()) > 0:
             # If the hung call holds the GIL, this thread never wakes; faulthandler's needs no GIL.
             faulthandler.dump_traceback_later(min(left, 1e6) + 5, file=_STDERR, exit=True)
             stopped = stop.wait(min(left, 1.0))

@@ -2,13 +2,14 @@
 
 import json
 import os
+import platform
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from lightning_cosmos import storage
-from lightning_cosmos.checkpoints.format import DamagedCheckpoint, verify_download, verify_file
+from lightning_cosmos.checkpoints.format import DamagedCheckpoint, verify_file
 from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.checkpoints.shards import CHECKSUMS_FILE, META_FILE, shard_file
 from lightning_cosmos.errors import RunError, explained, log
@@ -58,15 +59,14 @@ def list_checkpoints(*folders: str) -> list[Listed]:
 def verify(path: str, ranks: Ranks, *, download: bool = False) -> None:
     """Raise DamagedCheckpoint, on every rank, unless all of it is whole. The ranks share the reading.
 
-    `download` is for a caller that loads it next. Shards are always streamed: they are loaded later, and only in part.
+    `download` is for a caller that loads it next, and is `keeping_copies`.
     """
-    verify_main_file = verify_download if download and not storage.is_local(path) else verify_file
 
     def expected_checksums() -> list[int]:
         if not is_sharded(path):
-            verify_main_file(path)
+            verify_file(path, download=download)
             return []
-        verify_main_file(storage.join(path, META_FILE))
+        verify_file(storage.join(path, META_FILE), download=download)
         try:
             return json.loads(storage.read_bytes(storage.join(path, CHECKSUMS_FILE)))
         except (FileNotFoundError, ValueError) as error:
@@ -75,11 +75,20 @@ def verify(path: str, ranks: Ranks, *, download: bool = False) -> None:
     def verify_shards() -> None:
         for index in range(ranks.rank, len(checksums), ranks.size):
             shard = storage.join(path, shard_file(index))
-            if not storage.exists(shard) or verify_file(shard) != checksums[index]:
+            if not storage.exists(shard) or verify_file(shard, download=download) != checksums[index]:
                 raise DamagedCheckpoint(f"{shard} is missing, or belongs to another save")
 
-    checksums = ranks.first(expected_checksums)
-    ranks.each(verify_shards)
+    checksums = ranks.first(expected_checksums, reading=True)
+    ranks.each(verify_shards, reading=True)
+
+
+def shards_downloaded_here(path: str, ranks: Ranks) -> list[int]:
+    """The shards that `verify` has put on this machine. Every rank must call it."""
+    if storage.is_local(path):
+        return []
+    count = ranks.first(lambda: len(json.loads(storage.read_bytes(storage.join(path, CHECKSUMS_FILE)))))
+    machines = ranks.each(platform.node)
+    return [index for index in range(count) if machines[index % ranks.size] == platform.node()]
 
 
 def newest_good(folders: Sequence[str], ranks: Ranks, *, download: bool = False) -> str | None:

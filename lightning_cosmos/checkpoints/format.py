@@ -8,13 +8,15 @@ import pickle
 import re
 import zipfile
 import zlib
-from contextlib import nullcontext
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import IO, Any
 
 import torch
 
 from lightning_cosmos import storage
 from lightning_cosmos.errors import InputError, RunError, brief
+from lightning_cosmos.storage import activity
 from lightning_cosmos.storage.background import Progress
 from lightning_cosmos.storage.downloads import local_copy
 
@@ -24,7 +26,7 @@ EMA_KEY = "ema_state_dict"
 
 _SEAL = re.compile(rb"lightning_cosmos crc32=([0-9a-f]{8})")
 _SEAL_BYTES = 31
-_BLOCK = 16 << 20
+_BLOCK = 4 << 20
 _SYNC_BYTES = 512 << 20  # one sync of a whole file could outlast the time limit with no sign of progress
 
 
@@ -74,57 +76,90 @@ class _SealingWriter:
         if self.error is not None:
             raise self.error
         self._pass_on(_SEAL_BYTES.to_bytes(2, "little"))
-        self._file.write(b"lightning_cosmos crc32=%08x" % self.crc)
+        self._file.write(_seal(self.crc))
 
 
-def write_file(content: Any, location: str, progress: Progress = lambda: None) -> int:
+def _seal(crc: int) -> bytes:
+    return b"lightning_cosmos crc32=%08x" % crc
+
+
+def _matches(whole_file_crc: int, sealed: int) -> bool:
+    """Carrying the checksum on over the seal lets a file be checked as it streams by, before its end is known."""
+    return whole_file_crc == zlib.crc32(_seal(sealed), sealed)
+
+
+def _crc_of(blocks: Iterable[bytes], progress: Progress, copy: IO[bytes] | None = None) -> int:
+    crc = 0
+    for block in blocks:
+        crc = zlib.crc32(block, crc)
+        if copy:
+            copy.write(block)
+        progress()
+    return crc
+
+
+def _sealed_crc(file: IO[bytes]) -> int | None:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - _SEAL_BYTES))
+    seal = _SEAL.fullmatch(file.read())
+    return int(seal[1], 16) if seal else None
+
+
+def write_file(content: Any, location: str, progress: Progress = lambda: None, expected_bytes: int = 0) -> int:
     """Write atomically, read back, and return the checksum."""
 
     def check(written: str) -> None:
-        if verify_file(written, progress) != writer.crc:
+        if not _matches(_crc_of(storage.read_blocks(written), progress), writer.crc):
             raise DamagedCheckpoint(f"{location} does not read back as it was written")
         progress()
 
-    with storage.open_atomic(location, check) as file:
+    with storage.open_atomic(location, check, expected_bytes=expected_bytes, progress=progress) as file:
         writer = _SealingWriter(file, progress, sync=storage.is_local(location))
         torch.save(content, writer)  # type: ignore[arg-type]
         writer.seal()
     return writer.crc
 
 
-def verify_file(location: str, progress: Progress = lambda: None, *, copy: str | None = None) -> int | None:
-    """Raise DamagedCheckpoint unless the file is whole. Returns its checksum, or None if others wrote it."""
-    with storage.open_read(copy or location) as file:
-        body = max(0, file.seek(0, os.SEEK_END) - _SEAL_BYTES)
-        file.seek(body)
-        seal = _SEAL.fullmatch(file.read())
-        file.seek(0)
-        if seal is None:
-            _verify_zip(file, location)
-            return None
-        crc = 0
-        for start in range(0, body, _BLOCK):
-            crc = zlib.crc32(file.read(min(_BLOCK, body - start)), crc)
-            progress()
-    if crc != int(seal[1], 16):
+def verify_file(location: str, *, download: bool = False) -> int | None:
+    """Raise DamagedCheckpoint unless the file is whole. Returns its checksum, or None if others wrote it.
+
+    With `download`, `read_file` finds a remote file on this machine, if the caller is `keeping_copies`.
+    """
+    if download and not storage.is_local(location):
+        with _on_disk(location) as path, open(path, "rb") as copy:
+            return _sealed_crc(copy)
+    with storage.open_read(location) as file:
+        return _verify(file, location)
+
+
+def _verify(file: IO[bytes], location: str, whole_file_crc: int | None = None) -> int | None:
+    if (sealed := _sealed_crc(file)) is None:
+        _verify_zip(file, location)
+        return None
+    if whole_file_crc is None:
+        whole_file_crc = _crc_of(storage.read_blocks(location), activity.note)
+    if not _matches(whole_file_crc, sealed):
         raise DamagedCheckpoint(f"{location} does not match its checksum")
-    return crc
+    return sealed
 
 
-def verify_download(url: str) -> None:
-    """Verify this machine's copy, which `read_file` then finds if the caller is `keeping_copies`."""
-    with local_copy(url) as copy:
-        try:
-            verify_file(url, copy=copy)
-        except DamagedCheckpoint:
-            storage.remove(copy)  # the disk may have room for only one
-            raise
+def _download(url: str, path: str) -> None:
+    with open(path, "w+b") as copy:
+        _verify(copy, url, _crc_of(storage.read_blocks(url), activity.note, copy))
+
+
+def _on_disk(location: str) -> AbstractContextManager[str]:
+    """A remote file is verified on its way there."""
+    return nullcontext(storage.normalize(location)) if storage.is_local(location) else local_copy(location, _download)
 
 
 def _verify_zip(file: IO[bytes], location: str) -> None:
     try:
         with zipfile.ZipFile(file) as archive:
-            whole = len(archive.comment) in (0, _SEAL_BYTES) and archive.testzip() is None
+            whole = len(archive.comment) in (0, _SEAL_BYTES)
+            for entry in archive.infolist():
+                with archive.open(entry) as member:  # it compares the checksum at its end
+                    while member.read(_BLOCK):
+                        activity.note()
     except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError, zlib.error):
         whole = False
     if not whole:
@@ -134,13 +169,15 @@ def _verify_zip(file: IO[bytes], location: str) -> None:
 def read_file(location: str, weights_only: bool = True) -> Any:
     """Tensors are mapped from disk, so they cost memory only as they are read."""
     try:
-        with nullcontext(storage.normalize(location)) if storage.is_local(location) else local_copy(location) as path:
+        with _on_disk(location) as path:
             return torch.load(path, "cpu", weights_only=weights_only, mmap=True)
     except pickle.UnpicklingError as error:
         raise InputError(
             f"{location} holds Python objects besides tensors and plain data, and loading those could run code. If you "
             "trust it, load it with weights_only=False."
         ) from error
+    except DamagedCheckpoint:
+        raise
     except RuntimeError as error:
         raise DamagedCheckpoint(f"{location} cannot be read as a checkpoint ({brief(error)})") from error
 

@@ -1,7 +1,7 @@
 """Writing a checkpoint from all ranks, with retries, and opening one."""
 
 import json
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ class VerifiedCheckpointIO(CheckpointIO):
         folders = [path, storage.join(path, find.FOLDER)]
         fallbacks = [self.fallbacks.get(folder) or find.fallback_for(folder) for folder in folders]
         # On every rank, or the first to map the verified copy would delete it.
-        with nullcontext() if storage.is_local(path) else keeping_copies():
+        with _keeping_copies_of(path):
             found = find.newest_good([*folders, *fallbacks], ranks, download=True)
             if found is None:
                 fs, inside = storage.filesystem(path)
@@ -59,6 +59,8 @@ class VerifiedCheckpointIO(CheckpointIO):
                 raise RunError(f"Not every rank can see {found}. Copy it to a folder that all machines share.")
             sharded = find.is_sharded(found)
             checkpoint = read_file(storage.join(found, META_FILE) if sharded else found, weights_only)
+            if sharded:  # mapped while their copies last, or they would be downloaded again
+                checkpoint = shards.attach_shards(checkpoint, found, find.shards_downloaded_here(found, ranks))
         if not isinstance(checkpoint, dict) or not checkpoint.keys() & {"state_dict", VERSION_KEY}:
             raise InputError(f"{found} is not a training checkpoint. Released weights go in --model.pretrained.")
         check_version(checkpoint, found)
@@ -66,27 +68,34 @@ class VerifiedCheckpointIO(CheckpointIO):
             del checkpoint[VERSION_KEY]
         elif ranks.rank == 0:
             log.info(f"Loading {found}")
-        return shards.attach_shards(checkpoint, found) if sharded else checkpoint
+        return checkpoint
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         # Ranks share mapped pages on their way to the GPU. What stays on the host must not hang on to a file that
         # will be pruned.
         stays_below = 1 << 20 if torch.cuda.is_initialized() else float("inf")
-        return map_leaves(self.open(path, Ranks(), weights_only is not False), lambda x: _in_memory(x, stays_below))
+        with _keeping_copies_of(path):  # the ranks of a machine also share the shards that other machines verified
+            checkpoint = self.open(path, Ranks(), weights_only is not False)
+            return map_leaves(checkpoint, lambda value: _in_memory(value, stays_below))
+
+
+def _keeping_copies_of(path: storage.Location) -> AbstractContextManager[object]:
+    return nullcontext() if storage.is_local(path) else keeping_copies()
 
 
 def write_checkpoint(share: Share, path: str, ranks: Ranks, timeout: float = DEFAULT_TIMEOUT) -> None:
     """Every rank must call it, and all raise RunError if any fails."""
     meta = {**(share.meta or {}), VERSION_KEY: FORMAT_VERSION}
+    size = share.tensor_bytes()
     if not share.sharded:
-        ranks.first(lambda: persist(lambda progress: write_file(meta, path, progress), timeout))
+        ranks.first(lambda: persist(lambda progress: write_file(meta, path, progress, size), timeout))
         return
 
     def write_shard() -> tuple[int, int] | None:
         if share.index is None:
             return None
         file = storage.join(path, shard_file(share.index))
-        return share.index, persist(lambda progress: write_file(share.pieces, file, progress), timeout)
+        return share.index, persist(lambda progress: write_file(share.pieces, file, progress, size), timeout)
 
     def commit(progress: Progress) -> None:
         for index in range(len(checksums)):  # fails if the ranks do not share this file system

@@ -7,7 +7,7 @@ can therefore read it, and each rank reads only the rows that it needs.
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -46,6 +46,11 @@ class Share:
     sharded: bool = False
     index: int | None = None  # None on a rank whose shard another replica writes
     pieces: list[Tensor] = dataclasses.field(default_factory=list)
+
+    def tensor_bytes(self) -> int:
+        leaves: list[Any] = []
+        map_leaves([self.meta, self.pieces], leaves.append)
+        return sum(leaf.numel() * leaf.element_size() for leaf in leaves if isinstance(leaf, Tensor))
 
 
 def split(checkpoint: dict[str, Any], rank: int) -> Share:
@@ -112,9 +117,11 @@ class ShardedTensor:
         return tensor
 
 
-def attach_shards(meta: dict[str, Any], folder: str) -> dict[str, Any]:
-    """Turn the descriptions in `meta` into ShardedTensors. A shard file is opened when it is first needed."""
+def attach_shards(meta: dict[str, Any], folder: str, open_now: Iterable[int] = ()) -> dict[str, Any]:
+    """Turn the descriptions in `meta` into ShardedTensors. Other shards than `open_now` open when first needed."""
     read_shard = functools.cache(lambda index: read_file(storage.join(folder, shard_file(index))))
+    for index in open_now:
+        read_shard(index)
 
     def attach(value: Any) -> Any:
         if isinstance(value, dict):

@@ -8,29 +8,41 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from lightning_cosmos.storage.background import Background, persist, within  # noqa: F401
+from lightning_cosmos.storage import activity, parts
+from lightning_cosmos.storage.background import Background, Progress, persist, within  # noqa: F401
 from lightning_cosmos.storage.redaction import redact  # noqa: F401
 
 Location = str | os.PathLike[str]
 
 PARTIAL_SUFFIX = ".partial"
 
-# Stock settings wait minutes for a frozen store. Callers retry on their own clock.
+_BLOCK_BYTES = 4 << 20
+
 _S3_OPTIONS: dict[str, Any] = {
     "use_listings_cache": False,
-    "config_kwargs": {"connect_timeout": 5, "read_timeout": 30, "retries": {"total_max_attempts": 1}},
+    "config_kwargs": {
+        "connect_timeout": 5,  # stock settings wait minutes for a frozen store
+        "read_timeout": 30,
+        "retries": {"total_max_attempts": 5, "mode": "standard"},
+        "max_pool_connections": 2 * parts.MOST_AT_ONCE,  # so that a transfer holds up no other request
+    },
 }
+_S3FS_ATTEMPTS = 3  # for an answer that breaks off. On a dead connection they multiply the attempts above
 
 
 def is_local(location: Location) -> bool:
     text = os.fspath(location)
     return "://" not in text or text.startswith(("file://", "local://"))
+
+
+def is_s3(location: Location) -> bool:
+    return os.fspath(location).startswith(("s3://", "s3a://"))
 
 
 def normalize(location: Location) -> str:
@@ -57,7 +69,11 @@ def filesystem(location: Location) -> tuple[AbstractFileSystem, str]:
     url = normalize(location)
     if is_local(url):
         return LocalFileSystem(), url
-    return url_to_fs(url, **(_S3_OPTIONS if url.startswith(("s3://", "s3a://")) else {}))
+    if not is_s3(url):
+        return url_to_fs(url)
+    fs, path = url_to_fs(url, **_S3_OPTIONS)
+    fs.retries = _S3FS_ATTEMPTS
+    return fs, path
 
 
 def exists(location: Location) -> bool:
@@ -90,13 +106,43 @@ def read_bytes(location: Location) -> bytes:
     return fs.cat_file(path)
 
 
+def read_blocks(location: Location) -> Iterator[bytes]:
+    """A file of any size, from start to end, in bounded memory."""
+    if is_s3(location):
+        for block in parts.download(*filesystem(location)):
+            activity.note()
+            yield block
+        return
+    with open_read(location) as file:
+        yield from iter(lambda: file.read(_BLOCK_BYTES), b"")
+
+
 @contextmanager
-def open_atomic(location: Location, check: Callable[[str], None] | None = None) -> Iterator[IO[bytes]]:
-    """Write a file that appears whole or not at all. `check` is given the written file, and raises to reject it."""
+def open_atomic(
+    location: Location,
+    check: Callable[[str], None] | None = None,
+    *,
+    expected_bytes: int = 0,
+    progress: Progress = lambda: None,
+) -> Iterator[IO[bytes]]:
+    """Write a file that appears whole or not at all. `check` is given the written file, and raises to reject it.
+
+    On S3, a file of over 156 GiB needs `expected_bytes`, and `progress` is called for each part that has arrived.
+    """
     fs, path = filesystem(location)
+    if is_s3(location):
+        upload = parts.Upload(fs, path, expected_bytes, progress)
+        try:
+            yield cast(IO[bytes], upload)
+            upload.commit()
+        except BaseException:
+            upload.discard()
+            raise
+        if check:
+            check(normalize(location))
+        return
     if not is_local(location):
-        if "s3" not in fs.protocol:  # on S3 this would create a misspelt bucket
-            fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+        fs.makedirs(path.rpartition("/")[0], exist_ok=True)
         stream = fs.open(path, "wb", autocommit=False)
         try:
             yield stream
@@ -137,8 +183,9 @@ def write_bytes(location: Location, data: bytes) -> None:
 
 
 def copy(source: Location, target: Location) -> None:
-    with open_read(source) as reader, open_atomic(target) as writer:
-        shutil.copyfileobj(reader, writer, 16 << 20)
+    with open_atomic(target, expected_bytes=os.path.getsize(normalize(source)) if is_local(source) else 0) as writer:
+        for block in read_blocks(source):
+            writer.write(block)
 
 
 def remove(location: Location) -> None:
@@ -157,7 +204,7 @@ def remove(location: Location) -> None:
 def abort_unfinished_writes(folder: Location, name_start: str) -> None:
     """S3 keeps, and charges for, the invisible parts of an upload that was killed."""
     fs, path = filesystem(folder)
-    if "s3" in fs.protocol:
+    if is_s3(folder):
         bucket, _, prefix = path.partition("/")
         with suppress(OSError):  # it takes a permission of its own
             for upload in fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=f"{prefix}/").get("Uploads", []):

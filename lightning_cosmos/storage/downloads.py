@@ -4,13 +4,14 @@ import hashlib
 import os
 import platform
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
 from lightning_cosmos import storage
+from lightning_cosmos.storage import activity
 
 
 @contextmanager
@@ -20,25 +21,45 @@ def keeping_copies() -> Iterator[Path]:
     folder = storage.cache_dir("downloads") / platform.node()
     door, mine = FileLock(f"{folder}.lock"), FileLock(folder / f"{uuid.uuid4().hex}.user")
     with door:
+        _clear_if_unused(folder)  # copies are not synced, so one from before a power cut may be torn
         mine.acquire()
     try:
         yield folder
     finally:
-        with door, suppress(OSError):  # a user is left, or NFS keeps a deleted file that is still mapped
+        with door:
             mine.release()
-            for user in folder.glob("*.user"):  # the last to leave also clears what killed ones left
-                with FileLock(user, blocking=False):
-                    pass
-            storage.remove(folder)
+            _clear_if_unused(folder)
+
+
+def _clear_if_unused(folder: Path) -> None:
+    with suppress(OSError):  # a user is left, or NFS keeps a deleted file that is still mapped
+        for user in folder.glob("*.user"):
+            with FileLock(user, blocking=False):
+                pass
+        storage.remove(folder)
 
 
 @contextmanager
-def local_copy(url: str) -> Iterator[str]:
-    """The file's path while the block lasts. What has been mapped from it stays readable afterwards."""
+def local_copy(url: str, fetch: Callable[[str, str], object] = storage.copy) -> Iterator[str]:
+    """The file's path while the block lasts. What has been mapped from it stays readable afterwards.
+
+    Unless the machine has a copy, `fetch(url, path)` makes one, or raises.
+    """
     fs, path = storage.filesystem(url)
     name = hashlib.sha256(os.fsencode(f"{url} {fs.ukey(path)}")).hexdigest()[:24]
     with keeping_copies() as folder:
-        with FileLock(folder / f"{name}.lock"):
-            if not (folder / name).exists():
-                storage.copy(url, folder / name)
-        yield str(folder / name)
+        copy, partial, turn = (
+            folder / name,
+            folder / f"{name}{storage.PARTIAL_SUFFIX}",
+            FileLock(folder / f"{name}.lock"),
+        )
+        with activity.waiting_for_others():
+            turn.acquire()
+        try:
+            if not copy.exists():
+                fetch(url, str(partial))
+                partial.replace(copy)
+        finally:
+            partial.unlink(missing_ok=True)  # the disk may have room for only one
+            turn.release()
+        yield str(copy)

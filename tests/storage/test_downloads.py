@@ -12,6 +12,8 @@ import torch
 from lightning_cosmos import storage
 from lightning_cosmos.callbacks import Checkpointer
 from lightning_cosmos.checkpoints import find_checkpoint, load_checkpoint
+from lightning_cosmos.checkpoints.format import DamagedCheckpoint
+from lightning_cosmos.checkpoints.io import copy_checkpoint
 from lightning_cosmos.storage.downloads import local_copy
 from tests.checkpoints.test_files import flip
 from tests.storage.stores import unreliable_store
@@ -62,6 +64,29 @@ def test_a_file_system_without_locks(bucket, folder, monkeypatch):
     assert not folder.exists()
 
 
+def test_a_copy_that_a_dead_machine_left_is_not_trusted(bucket, folder):
+    storage.write_bytes(f"{bucket}/a.ckpt", CONTENT)
+    with local_copy(f"{bucket}/a.ckpt") as path:
+        pass
+    storage.write_bytes(path, bytes(len(CONTENT)))
+    with local_copy(f"{bucket}/a.ckpt") as path:
+        assert Path(path).read_bytes() == CONTENT
+
+
+def test_shards_are_downloaded_once(bucket, folder):
+    source = Path(__file__).parent.parent / "released/version_1/sharded/checkpoints/iter_000000002"
+    copy_checkpoint(str(source), f"{bucket}/checkpoints/{source.name}")
+    size = sum(file.stat().st_size for file in source.glob("shard_*"))
+    with unreliable_store() as store:
+        loaded = load_checkpoint(bucket)
+    assert size < store.read - (source / "meta.ckpt").stat().st_size < 1.5 * size
+    torch.testing.assert_close(dict(loaded["state_dict"]), dict(load_checkpoint(source)["state_dict"]), rtol=0, atol=0)
+    flip(f"{bucket}/checkpoints/{source.name}/shard_00001.ckpt")
+    with pytest.raises(DamagedCheckpoint, match="shard_00001.ckpt does not match its checksum"):
+        load_checkpoint(f"{bucket}/checkpoints/{source.name}")
+    assert not folder.exists()
+
+
 def train(run, steps, ckpt_path=None):
     model = Toy()
     model.register_buffer("ballast", torch.zeros(100_000))  # so that listings are small beside a checkpoint
@@ -86,13 +111,13 @@ def test_a_damaged_download_is_skipped_and_makes_room(bucket, folder, capsys, mo
     train(bucket, 2)
     newest = find_checkpoint(bucket)
     storage.write_bytes(newest, storage.read_bytes(newest)[:-200]) if truncate else flip(newest)
-    copy, on_disk = storage.copy, []
+    read_blocks, on_disk = storage.read_blocks, []
 
-    def counting(source, target):
-        copy(source, target)
-        on_disk.append(sum(not entry.suffix for entry in folder.iterdir()))
+    def counting(source):
+        yield from read_blocks(source)
+        on_disk.append(sum(entry.suffix in ("", ".partial") for entry in folder.iterdir()))
 
-    monkeypatch.setattr(storage, "copy", counting)
+    monkeypatch.setattr(storage, "read_blocks", counting)
     assert load_checkpoint(bucket)["global_step"] == 1
     assert f"skipping a damaged checkpoint: {newest} " in capsys.readouterr().err
     assert on_disk == [1, 1] and not folder.exists()
