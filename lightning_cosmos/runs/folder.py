@@ -4,7 +4,7 @@ import os
 import platform
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints.find import UNKNOWN_RUN
 from lightning_cosmos.errors import InputError, RunError, brief, explained, log, require
+from lightning_cosmos.storage import leases
 
 CONFIG_FILE = "config.yaml"
 _STORE_SECONDS = 30.0
@@ -28,7 +29,8 @@ _SETTLED += [f"model.{name}" for name in (*_OF_THE_MODEL, "optimizer.class_path"
 def locked(folder: str) -> Iterator[None]:
     """The lock ends with its process, however that ends."""
     if not storage.is_local(folder):
-        yield
+        with _leased(folder) if storage.is_s3(folder) else nullcontext():
+            yield
         return
     remedy, holder = "choose another --trainer.default_root_dir.", Path(folder, ".holder")
     require(not os.path.isfile(folder), f"{folder} cannot be the run folder, as it is a file; {remedy}")
@@ -47,6 +49,21 @@ def locked(folder: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _leased(folder: str) -> ExitStack:
+    def give_way(other: str) -> None:
+        log.error(f"Another process ({other}) took over {shown} while this one was out of reach, so this one ends.")
+        os._exit(1)  # an orderly end would save and prune in the other's folder
+
+    stack, shown = ExitStack(), storage.redact(folder)
+    with explained(RunError, f"Cannot read {shown}", UNKNOWN_RUN):
+        try:
+            stack.enter_context(leases.leased(folder, give_way))
+        except leases.Taken as who:
+            remedy = "Stop it, or choose another --trainer.default_root_dir."
+            raise InputError(f"Another process ({who}) is training in {shown}. {remedy}") from None
+    return stack
 
 
 def stored_config(folder: str) -> dict[str, Any] | None:
