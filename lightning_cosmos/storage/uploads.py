@@ -107,8 +107,8 @@ def _uploader() -> _Uploader:
     return _uploader_of(os.getpid())
 
 
-def put(location: storage.Location, data: bytes) -> None:
-    """Write a file, in the background if it is remote. Of several writes to one URL the newest wins."""
+def put(location: storage.Location, data: bytes) -> bool:
+    """Write a file, in the background if it is remote; False if no disk took it. The newest write to a URL wins."""
     try:
         if storage.is_local(location):
             storage.write_bytes(location, data)
@@ -116,6 +116,8 @@ def put(location: storage.Location, data: bytes) -> None:
             _uploader().submit(storage.normalize(location), data)
     except OSError as error:
         _uploader().warn(f"cannot write {storage.redact(os.fspath(location))} ({brief(error)}). Training goes on.")
+        return False
+    return True
 
 
 def drain() -> bool:
@@ -131,5 +133,8 @@ def flush() -> bool:
             shutil.rmtree(uploader.spool)
         return True
     _uploader_of.cache_clear()
-    log.warning(f"{uploader.abandon()} file(s) could not be uploaded. They are kept in {uploader.spool}.")
+    log.warning(
+        f"{uploader.abandon()} file(s) could not be uploaded; copy them to the store once it is back. They are kept in "
+        f"{uploader.spool}."
+    )
     return False
