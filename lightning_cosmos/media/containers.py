@@ -7,9 +7,13 @@ from contextlib import contextmanager, suppress
 import av
 import numpy as np
 from av import Packet, VideoFrame, VideoStream
+from av.codec.context import Flags
 from av.container import InputContainer
 from av.stream import Discard, Disposition
 
+from lightning_cosmos.media.crops import Crop, matroska_crop, mp4_crop
+from lightning_cosmos.media.geometry import Geometry, turn_of
+from lightning_cosmos.media.keyframes import DistinctKeyframes
 from lightning_cosmos.media.pictures import MAX_PIXELS, TOO_MANY_PIXELS, check_pixels
 from lightning_cosmos.media.timeline import Timeline
 from lightning_cosmos.storage.reading import Source, UnreadableFile
@@ -41,10 +45,9 @@ def open_video(source: Source) -> tuple[InputContainer, VideoStream]:
         container = av.open(source, "r", options=_OPEN_OPTIONS, metadata_errors="replace")
     except av.FFmpegError as error:
         raise UnreadableFile(f"not a video or image in a supported format, or cut short; {REENCODE}") from error
-    videos = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
-    if not videos:
+    if not (tracks := _video_tracks(container)):
         raise UnreadableFile("the file has no video stream; remove it from the folder")
-    video = videos[0]
+    video = max(tracks, key=_preference)
     if video.codec_context is None:
         raise UnreadableFile("there is no decoder for its codec; export it as H.264")
     for stream in container.streams:
@@ -53,7 +56,24 @@ def open_video(source: Source) -> tuple[InputContainer, VideoStream]:
     # Loader processes supply the parallelism. Decoder threads hide errors and do not survive a fork.
     video.codec_context.thread_count = 1
     video.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
+    video.codec_context.flags |= Flags.unaligned  # or the decoder leaves out part of a crop at the left
     return container, video
+
+
+def _video_tracks(container: InputContainer) -> list[VideoStream]:
+    return [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
+
+
+def _preference(video: VideoStream) -> tuple[bool, bool, bool, int]:
+    """The track that is marked as the default, as in players; among equals the largest that moves."""
+    is_thumbnails = bool(video.disposition & Disposition.timed_thumbnails)
+    area = video.width * video.height if video.codec_context else 0
+    return not is_thumbnails, bool(video.disposition & Disposition.default), video.frames != 1, area
+
+
+def codec_aspect(video: VideoStream) -> float:
+    """A pixel's width over its height, in the packet that was decoded last."""
+    return float(video.codec_context.sample_aspect_ratio or 1)
 
 
 def packets(container: InputContainer, video: VideoStream) -> Iterator[Packet]:
@@ -71,12 +91,25 @@ def build_timeline(source: Source) -> Timeline:
     with decoding_errors():
         container, video = open_video(source)
         with container:
-            table, first, first_row = _read_packets(container, video)
+            stream_aspect = float(video.sample_aspect_ratio or 1)
+            pixel_aspect = None if stream_aspect == codec_aspect(video) else stream_aspect
+            keyframes = DistinctKeyframes(video)
+            table, first, first_row, first_aspect = _read_packets(container, video, keyframes)
             format_name = container.format.name
             ordered = format_name not in _DECODE_ORDER_FORMATS or not video.codec_context.has_b_frames
             tick = float(video.time_base or 1)
             nominal_fps = float(video.guessed_rate or video.average_rate or _DEFAULT_FPS)
-            pixel_aspect = float(video.sample_aspect_ratio or 1)
+            crop = _container_crop(source, container, video).within(first.height, first.width)
+            geometry = Geometry(crop, pixel_aspect or first_aspect, turn_of(first))
+            height, width = geometry.shown(first)
+            check_pixels(height, width)
+            is_revised = (
+                any(crop)
+                or video is not _video_tracks(container)[0]
+                or geometry.pixel_aspect != stream_aspect
+                or any(_differs(video, packet, first, geometry, pixel_aspect) for packet in keyframes.later())
+            )
+            is_h26x = video.codec_context.name in ("h264", "hevc")
 
     pts, dts, position, size, is_key, is_shown = table.T
     keys = np.flatnonzero(is_key)
@@ -107,16 +140,45 @@ def build_timeline(source: Source) -> Timeline:
     timestamps = np.where(pts == _MISSING, dts, pts)
     seek_points = np.stack([first_frames, keys, timestamps[keys], position[keys], size[keys]], axis=1)
 
-    height, width = first.height, max(round(first.width * pixel_aspect), 1)
-    check_pixels(height, width)
-    transpose, flip_rows, flip_columns = _orientation(first)
-    if transpose:
-        height, width = width, height
-    return Timeline(seconds, numbers, seek_points, fps, height, width, transpose, flip_rows, flip_columns)
+    is_revised = is_revised or (is_h26x and _has_unaligned_crop(source, first))
+    return Timeline(seconds, numbers, seek_points, fps, height, width, crop, pixel_aspect, is_revised)
 
 
-def _read_packets(container: InputContainer, video: VideoStream) -> tuple[np.ndarray, VideoFrame, int]:
-    """One row a packet, the first frame, and that frame's row."""
+def _container_crop(source: Source, container: InputContainer, video: VideoStream) -> Crop:
+    if container.format.name.startswith("mov"):
+        return mp4_crop(source, video.id)
+    if container.format.name.startswith("matroska"):
+        return matroska_crop(source, container.streams.video.index(video))
+    return Crop()
+
+
+def _differs(video: VideoStream, keyframe: Packet, first: VideoFrame, geometry: Geometry, aspect: float | None) -> bool:
+    """Whether a keyframe is shown in another shape, or turned another way, than the first frame."""
+    video.codec_context.flush_buffers()
+    with suppress(av.FFmpegError):
+        for frame in video.decode(keyframe) + video.decode(None):
+            later = Geometry(geometry.crop, aspect or codec_aspect(video), turn_of(frame))
+            (height, width), (first_height, first_width) = later.shown(frame), geometry.shown(first)
+            return later.turn != geometry.turn or height * first_width != width * first_height
+    return False
+
+
+def _has_unaligned_crop(source: Source, first: VideoFrame) -> bool:
+    """Whether the first frame is wider without the decoder's `unaligned` flag."""
+    if not any(plane.buffer_ptr % 32 for plane in first.planes):
+        return False
+    with decoding_errors():
+        container, video = open_video(source)
+        with container:
+            video.codec_context.flags &= ~Flags.unaligned
+            return _read_packets(container, video, DistinctKeyframes(video))[1].width != first.width
+
+
+def _read_packets(
+    container: InputContainer, video: VideoStream, keyframes: DistinctKeyframes
+) -> tuple[np.ndarray, VideoFrame, int, float]:
+    """One row a packet, then the first frame with its row and its pixel aspect."""
+    aspects = {}
     rows = array("q")
     decoded: list[VideoFrame] = []
     seen_key = False
@@ -126,10 +188,13 @@ def _read_packets(container: InputContainer, video: VideoStream) -> tuple[np.nda
         rows.extend(_MISSING if value is None else value for value in (packet.pts, packet.dts, packet.pos))
         rows.extend((packet.size, packet.is_keyframe, not is_hidden))
         seen_key = seen_key or packet.is_keyframe
+        if packet.is_keyframe:
+            keyframes.add(packet)
         if seen_key and not decoded:
             packet.pts = ordinal  # the decoder passes it on to the frame
             with suppress(av.FFmpegError):  # a cut stream may become decodable only at a later keyframe
                 decoded = video.decode(packet)
+            aspects[ordinal] = codec_aspect(video)
     if seen_key and not decoded:
         with suppress(av.FFmpegError):
             decoded = video.decode(None)
@@ -137,7 +202,7 @@ def _read_packets(container: InputContainer, video: VideoStream) -> tuple[np.nda
         raise UnreadableFile(f"its frame size is missing or {TOO_MANY_PIXELS}, or export it again")
     if not decoded or decoded[0].pts is None:
         raise UnreadableFile(f"no frame can be decoded; {REENCODE}")
-    return np.array(rows, np.int64).reshape(-1, 6), decoded[0], decoded[0].pts
+    return np.array(rows, np.int64).reshape(-1, 6), decoded[0], decoded[0].pts, aspects[decoded[0].pts]
 
 
 def _frame_times(ticks: np.ndarray, tick: float, nominal_fps: float) -> tuple[np.ndarray, float]:
@@ -148,12 +213,3 @@ def _frame_times(ticks: np.ndarray, tick: float, nominal_fps: float) -> tuple[np
     # Matroska rounds times to milliseconds, which would turn 29.97 into 29.963.
     is_nominal = abs(seconds[-1] - steps / nominal_fps) <= 0.001
     return seconds, nominal_fps if is_nominal else float(steps / seconds[-1])
-
-
-def _orientation(frame: VideoFrame) -> tuple[bool, bool, bool]:
-    side_data = frame.side_data.get("DISPLAYMATRIX")
-    if side_data is None:
-        return False, False, False
-    # The matrix shows the stored pixel (x, y) at (ax + cy, bx + dy).
-    a, b, _, c, d = np.frombuffer(bytes(side_data), np.int32)[:5].tolist()
-    return (True, b < 0, c < 0) if abs(b) > abs(a) else (False, d < 0, a < 0)

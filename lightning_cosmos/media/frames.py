@@ -9,7 +9,9 @@ from typing import Any, Literal
 import numpy as np
 
 from lightning_cosmos.errors import require
-from lightning_cosmos.media.pictures import Size, image_size, is_still_image, read_image
+from lightning_cosmos.media import animations
+from lightning_cosmos.media.pictures import Size, image_size, read_image
+from lightning_cosmos.media.signatures import family_of
 from lightning_cosmos.media.timeline import Timeline, timeline_of
 from lightning_cosmos.storage import Location
 from lightning_cosmos.storage.reading import Source, UnreadableFile
@@ -18,7 +20,6 @@ Kind = Literal["image", "video"]
 
 # Stored times and typed rates (23.976) are rounded, so a moment this close to a frame counts as that frame.
 _SLACK_IN_FRAMES = 0.25
-_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1")
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,12 @@ def probe_source(source: Source) -> MediaInfo:
     return MediaInfo("video", len(timeline.seconds), timeline.width, timeline.height, timeline.fps)
 
 
+def content_digest(source: Source) -> str:
+    """Names a file's frames in a cache: the same for any copy, but not for a file that we once read differently."""
+    timeline = _timeline(source)
+    return source.digest() + ("r2" if timeline is not None and timeline.is_revised else "")
+
+
 def read_frames(location: Location, indices: Sequence[int], size: Size | None = None) -> np.ndarray:
     """The frames with these non-decreasing numbers, as uint8 RGB (T,H,W,3).
 
@@ -61,6 +68,8 @@ def read_frames(location: Location, indices: Sequence[int], size: Size | None = 
             raise UnreadableFile(f"has {frames} frames, so no frame {indices[-1]}; if it has changed, start again")
         if timeline is None:
             return read_image(source, size)[None].repeat(len(indices), axis=0)
+        if family_of(source) == "animation":
+            return animations.read_animation(source, indices, size)
         from lightning_cosmos.media.video import read_video  # PyAV loads with the first clip
 
         return read_video(source, timeline, indices, size)
@@ -87,15 +96,13 @@ def source_indices(location: Location, start: int, count: int, fps: float | None
 
 def _timeline(source: Source) -> Timeline | None:
     """None for a still image."""
-    source.seek(0)
-    head = source.read(32)
-    if not head:
-        raise UnreadableFile("the file is empty; copy it again")
-    if head.startswith(b"version https://git-lfs"):
-        raise UnreadableFile("a Git LFS pointer, not the file itself; run `git lfs pull`")
-    if head[4:12] in _HEIC_BRANDS:
-        raise UnreadableFile("HEIC photos are not supported; export it as JPEG")
-    if is_still_image(head):
+    family = family_of(source)
+    if family == "still":
         return None
-    timeline = timeline_of(source)
-    return None if head.startswith(b"GIF8") and len(timeline.seconds) == 1 else timeline
+    if family == "animation":
+        timeline = timeline_of(source, animations.build_timeline)
+    else:
+        from lightning_cosmos.media import containers  # PyAV loads with the first clip
+
+        timeline = timeline_of(source, containers.build_timeline)
+    return None if family != "video" and len(timeline.seconds) == 1 else timeline

@@ -10,6 +10,8 @@ import numpy as np
 from PIL import Image, ImageCms, UnidentifiedImageError
 
 from lightning_cosmos.errors import explained
+from lightning_cosmos.media.flaws import check_jpeg_pixels, closed_jpeg, plain_png
+from lightning_cosmos.media.signatures import JPEG, PNG
 from lightning_cosmos.storage.reading import Source, UnreadableFile
 
 Size = tuple[int, int]  # height, width
@@ -19,13 +21,8 @@ TOO_MANY_PIXELS = f"over the limit of {MAX_PIXELS:,} pixels per frame; scale it 
 
 # Pillow knows many more, and hands some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
-_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"BM", b"II*\0", b"MM\0*", b"II+\0")
 _EXIF_ORIENTATION = 0x0112
-
-
-def is_still_image(head: bytes) -> bool:
-    """Judged by a file's first bytes, because downloads often have the wrong extension."""
-    return head.startswith(_SIGNATURES) or head[8:12] == b"WEBP" or head[4:12] == b"ftypavif"
+_JPEG_FILL = 128  # what the decoder puts where data is missing
 
 
 def check_pixels(height: int, width: int) -> None:
@@ -40,10 +37,10 @@ def cover(shown: Size, size: Size) -> tuple[Size, int, int]:
     return (height, width), (height - size[0]) // 2, (width - size[1]) // 2
 
 
-def fit(pixels: np.ndarray, size: Size) -> np.ndarray:
+def fit(pixels: np.ndarray, size: Size | None) -> np.ndarray:
     """Resize and crop in one step, so that a very thin picture needs no huge intermediate."""
     rows, columns = pixels.shape[:2]
-    if (rows, columns) == size:
+    if size is None or (rows, columns) == size:
         return pixels
     (height, width), top, left = cover((rows, columns), size)
     right, bottom = left + size[1], top + size[0]
@@ -58,11 +55,13 @@ def over_white(rgba: np.ndarray) -> np.ndarray:
 
 def image_size(source: Source) -> Size:
     """The size as displayed. The image is decoded, so that damage shows before training."""
-    with _open_image(source) as image:
+    with open_image(source) as image:
         size = image.size
         if image.format in ("JPEG", "MPO"):
             image.draft(None, (1, 1))  # decodes at an eighth of the size
-            image.load()
+            if np.isin(image.getpixel((-1, -1)), (_JPEG_FILL, 255 - _JPEG_FILL)).all():  # CMYK is stored inverted
+                source.seek(0)
+                check_jpeg_pixels(closed_jpeg(source.read(), _decode), _decode)
         else:
             image.load()
             size = image.size  # loading turns a TIFF upright
@@ -70,30 +69,51 @@ def image_size(source: Source) -> Size:
 
 
 def read_image(source: Source, size: Size | None) -> np.ndarray:
-    with _open_image(source) as image:
-        image.load()
-        orientation = _orientation(image)
-        pixels = _to_rgb(image)
+    with open_image(source) as image:
+        return fit(upright(image), size)
+
+
+def upright(image: Image.Image) -> np.ndarray:
+    """The current frame as RGB."""
+    image.load()
+    orientation = _orientation(image)
+    pixels = _to_rgb(image)
     if orientation >= 5:
         pixels = pixels.swapaxes(0, 1)
-    pixels = pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
-    return fit(pixels, size) if size else pixels
+    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
 
 
 @contextmanager
-def _open_image(source: Source) -> Iterator[Image.Image]:
+def open_image(source: Source) -> Iterator[Image.Image]:
     # MAX_PIXELS is our limit, and Pillow starts warning below it.
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-    source.seek(0)
     with explained(UnreadableFile, "the image is damaged", "copy or export it again"):
         try:
-            with Image.open(cast(IO[bytes], source), formats=_FORMATS) as image:
-                check_pixels(image.height, image.width)
+            with _open(_mended(source)) as image:
                 yield image
         except Image.DecompressionBombError as error:
             raise UnreadableFile(f"the image is {TOO_MANY_PIXELS}") from error
         except UnidentifiedImageError as error:
             raise UnreadableFile("the image is damaged or of a rare kind; export it again as PNG or JPEG") from error
+
+
+def _mended(source: Source) -> IO[bytes]:
+    source.seek(0)
+    head = source.read(len(PNG))
+    source.seek(0)
+    if head.startswith(JPEG):
+        return io.BytesIO(closed_jpeg(source.read(), _decode))
+    return io.BytesIO(plain_png(source.read())) if head == PNG else cast(IO[bytes], source)
+
+
+def _open(file: IO[bytes]) -> Image.Image:
+    image = Image.open(file, formats=_FORMATS)
+    check_pixels(image.height, image.width)
+    return image
+
+
+def _decode(data: bytes) -> bytes:
+    return _open(io.BytesIO(data)).tobytes()
 
 
 def _orientation(image: Image.Image) -> int:

@@ -5,15 +5,17 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import av
 import numpy as np
 from av import Packet, VideoFrame
 from av.video.reformatter import Interpolation, VideoReformatter
 
-from lightning_cosmos.media.containers import REENCODE, decoding_errors, open_video, packets
+from lightning_cosmos.media.containers import REENCODE, codec_aspect, decoding_errors, open_video, packets
+from lightning_cosmos.media.geometry import Geometry, turn_of
 from lightning_cosmos.media.hdr import HLG, PQ, tone_map
-from lightning_cosmos.media.pictures import Size, cover, fit, over_white
+from lightning_cosmos.media.pictures import Size, check_pixels, cover, fit, over_white
 from lightning_cosmos.media.timeline import SeekPoint, Timeline
 from lightning_cosmos.storage.reading import Source, UnreadableFile
 
@@ -22,6 +24,11 @@ _KEPT_OPEN_FROM_FRAMES = 1000
 _KEPT_OPEN = 4
 _SEEK_COST_IN_FRAMES = 16
 _LONGEST_RECOVERY_IN_FRAMES = 600
+
+
+class _Picture(NamedTuple):
+    frame: VideoFrame
+    geometry: Geometry
 
 
 class _ThreadState(threading.local):
@@ -42,8 +49,8 @@ def read_video(source: Source, timeline: Timeline, indices: Sequence[int], size:
     with decoding_errors():
         decoder = _state.decoders.pop(key, None) or _Decoder(Source(source.location) if keep_open else source, timeline)
         try:
-            for slot, frame in enumerate(decoder.frames(indices)):
-                clip[slot] = clip[slot - 1] if frame is None else decoder.to_rgb(frame, size)
+            for slot, picture in enumerate(decoder.frames(indices)):
+                clip[slot] = clip[slot - 1] if picture is None else decoder.to_rgb(picture, size)
         except BaseException:
             decoder.close()
             raise
@@ -56,10 +63,10 @@ def read_video(source: Source, timeline: Timeline, indices: Sequence[int], size:
     return clip
 
 
-def _advance(decoded: Iterator[tuple[int, VideoFrame]], wanted: int) -> VideoFrame | None:
-    for number, frame in decoded:
+def _advance(decoded: Iterator[tuple[int, _Picture]], wanted: int) -> _Picture | None:
+    for number, picture in decoded:
         if number >= wanted:
-            return frame if number == wanted and not frame.is_corrupt else None
+            return picture if number == wanted and not picture.frame.is_corrupt else None
     return None
 
 
@@ -68,16 +75,16 @@ class _Decoder:
         self._source, self._timeline = source, timeline
         self._container, self._video = open_video(source)
         self._is_fresh = True
-        self._scaler = VideoReformatter()
+        self._scaler, self._crop_scaler = VideoReformatter(), VideoReformatter()  # each is set up for one job
 
     def close(self) -> None:
         self._container.close()
         self._source.__exit__()
 
-    def frames(self, indices: Sequence[int]) -> Iterator[VideoFrame | None]:
+    def frames(self, indices: Sequence[int]) -> Iterator[_Picture | None]:
         """The frame for each index, or None where it repeats the one before."""
         timeline = self._timeline
-        decoded: Iterator[tuple[int, VideoFrame]] = iter(())
+        decoded: Iterator[tuple[int, _Picture]] = iter(())
         previous = -1
         for wanted in indices:
             if wanted == previous:
@@ -92,29 +99,44 @@ class _Decoder:
                 rows.remove(row := max(rows))
                 decoded = self._decode_from(row)
                 frame = _advance(decoded, wanted)
+            if frame is None and (row := timeline.row_before(wanted)) + 1 < len(timeline.seek_points):
+                # The MPEG-2 decoder drops the last frame before a change of size, unless its input ends there.
+                decoded = self._decode_from(row, timeline.seek_point(row + 1).ordinal)
+                frame = _advance(decoded, wanted)
             if frame is None:
                 raise UnreadableFile(f"frame {wanted} is damaged; {REENCODE}")
             previous = wanted
             yield frame
 
-    def _decode_from(self, row: int) -> Iterator[tuple[int, VideoFrame]]:
+    def _decode_from(self, row: int, end: int | None = None) -> Iterator[tuple[int, _Picture]]:
         numbers = self._timeline.numbers
         if len(numbers):
-            for ordinal, frame in self._decode_packets(row):
+            for ordinal, frame in self._decode_packets(row, end):
                 if ordinal < len(numbers):
                     yield int(numbers[ordinal]), frame
         else:
             # Count the frames. Starting a keyframe early keeps an open GOP's leading frames in the count.
             point = self._timeline.seek_point(row)
-            frames = (frame for ordinal, frame in self._decode_packets(max(row - 1, 0)) if ordinal >= point.ordinal)
+            decoded = self._decode_packets(max(row - 1, 0), end)
+            frames = (frame for ordinal, frame in decoded if ordinal >= point.ordinal)
             yield from enumerate(frames, point.first_frame)
 
-    def _decode_packets(self, row: int) -> Iterator[tuple[int, VideoFrame]]:
-        """Frames in display order, each with its packet's ordinal."""
-        for ordinal, packet in enumerate(self._packets_from(row), self._timeline.seek_point(row).ordinal):
-            packet.pts = ordinal  # the decoder passes it on to the frame
-            yield from ((frame.pts, frame) for frame in self._video.decode(packet) if frame.pts is not None)
-        yield from ((frame.pts, frame) for frame in self._video.decode(None) if frame.pts is not None)
+    def _decode_packets(self, row: int, end: int | None) -> Iterator[tuple[int, _Picture]]:
+        """Frames in display order, each with its packet's ordinal, from the packets before `end`."""
+        timeline, aspects, turn = self._timeline, {}, None
+        start = timeline.seek_point(row).ordinal
+        following = itertools.islice(self._packets_from(row), None if end is None else end - start)
+        for ordinal, packet in enumerate(itertools.chain(following, [None]), start):  # None drains the decoder
+            if packet is not None:
+                packet.pts = ordinal  # the decoder passes it on to the frame
+            frames = self._video.decode(packet)
+            aspects[ordinal] = timeline.pixel_aspect or codec_aspect(self._video)
+            for frame in frames:
+                if turn is None or frame.key_frame:  # a codec's own rotation flag comes only with keyframes
+                    turn = turn_of(frame)
+                if frame.pts in aspects:
+                    crop = timeline.crop.within(frame.height, frame.width)
+                    yield frame.pts, _Picture(frame, Geometry(crop, aspects[frame.pts], turn))
 
     def _packets_from(self, row: int) -> Iterator[Packet]:
         """Containers seek inexactly, so look for the keyframe's own packet, and aim earlier until it turns up."""
@@ -140,32 +162,34 @@ class _Decoder:
         # An edit list can play the same bytes twice.
         return packet.pts == point.timestamp or not self._container.format.name.startswith("mov")
 
-    def to_rgb(self, frame: VideoFrame, size: Size) -> np.ndarray:
-        timeline = self._timeline
-        shown = (timeline.height, timeline.width)
+    def to_rgb(self, picture: _Picture, size: Size) -> np.ndarray:
+        shown = picture.geometry.shown(picture.frame)
         scaled, top, left = cover(shown, size)
         if scaled[0] * scaled[1] > 16 * size[0] * size[1]:  # nearly all of it would be cropped away
-            return fit(self._upright(frame, shown), size)
-        return self._upright(frame, scaled)[top : top + size[0], left : left + size[1]]
+            check_pixels(*shown)
+            return fit(self._upright(picture, shown), size)
+        return self._upright(picture, scaled)[top : top + size[0], left : left + size[1]]
 
-    def _upright(self, frame: VideoFrame, size: Size) -> np.ndarray:
-        timeline = self._timeline
-        height, width = size[::-1] if timeline.transpose else size
+    def _upright(self, picture: _Picture, size: Size) -> np.ndarray:
+        frame, (crop, _, turn) = picture
         has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
         is_hdr = frame.color_trc in (PQ, HLG)
-        exact = Interpolation.ACCURATE_RND | Interpolation.BITEXACT | Interpolation.FULL_CHR_H_INT
-        pixels = self._scaler.reformat(
-            frame,
-            width,
-            height,
-            "rgb48le" if is_hdr else "rgba" if has_alpha else "rgb24",
-            interpolation=Interpolation.BICUBIC | exact,
-            threads=1,
-        ).to_ndarray()
+        layout = "rgb48le" if is_hdr else "rgba" if has_alpha else "rgb24"
+        visible = frame
+        if any(crop):  # before scaling, which would blend in what is hidden
+            whole = _convert(self._scaler, frame, (frame.height, frame.width), layout)
+            kept = whole[crop.top : frame.height - crop.bottom, crop.left : frame.width - crop.right]
+            visible = VideoFrame.from_ndarray(np.ascontiguousarray(kept), layout)
+        scaler = self._crop_scaler if any(crop) else self._scaler
+        pixels = _convert(scaler, visible, size[::-1] if turn.transpose else size, layout)
         if is_hdr:
             pixels = tone_map(pixels, frame.color_trc, frame.color_primaries)
         elif has_alpha:
             pixels = over_white(pixels)
-        if timeline.transpose:
-            pixels = pixels.swapaxes(0, 1)
-        return pixels[:: -1 if timeline.flip_rows else 1, :: -1 if timeline.flip_columns else 1]
+        return turn.apply(pixels)
+
+
+def _convert(scaler: VideoReformatter, frame: VideoFrame, size: Size, layout: str) -> np.ndarray:
+    exact = Interpolation.ACCURATE_RND | Interpolation.BITEXACT | Interpolation.FULL_CHR_H_INT
+    converted = scaler.reformat(frame, size[1], size[0], layout, interpolation=Interpolation.BICUBIC | exact, threads=1)
+    return converted.to_ndarray()

@@ -1,6 +1,7 @@
 """Real media files for tests, written and read back without the package's own code."""
 
 import functools
+import struct
 from fractions import Fraction
 
 import av
@@ -99,3 +100,39 @@ def damage(data, edits, keep):
     for position, value in edits:
         damaged[position % len(data)] = value
     return bytes(damaged[: round(len(data) * keep)])
+
+
+def write_animation(path, frames, **options):
+    first, *rest = map(Image.fromarray, frames)
+    first.save(path, **{"save_all": True, "append_images": rest, "duration": 40, **options})
+    return path
+
+
+def join(target, *parts):
+    """The clips' packets one after another, as in a recording of a call or a broadcast."""
+    with av.open(str(target), "w") as writer:
+        stream, count = None, 0
+        for part in parts:
+            with av.open(str(part)) as reader:
+                stream = stream or writer.add_stream_from_template(reader.streams.video[0], opaque=True)
+                packets = [packet for packet in reader.demux(video=0) if packet.size]
+                offset = round(Fraction(count + 5, 25) / packets[0].time_base) - packets[0].pts
+                for packet in packets:
+                    packet.pts, packet.dts, packet.stream = packet.pts + offset, packet.dts + offset, stream
+                    writer.mux(packet)
+                count += len(packets)
+    return target
+
+
+def add_clean_aperture(path, width, height, right=0, down=0):
+    """Put a `clap` box in the last track of an mp4 or mov file whose index comes last."""
+    data = bytearray(path.read_bytes())
+    terms = (term for value in (width, height, right, down) for term in Fraction(value).as_integer_ratio())
+    box = struct.pack(">I4s8i", 40, b"clap", *terms)
+    starts = [data.rfind(name) - 4 for name in (b"moov", b"trak", b"mdia\0", b"minf", b"stbl", b"stsd")]
+    for start in [*starts, starts[-1] + 16]:  # the last is the sample entry
+        size = int.from_bytes(data[start : start + 4])
+        struct.pack_into(">I", data, start, size + len(box))
+    data[start + size : start + size] = box
+    path.write_bytes(data)
+    return path

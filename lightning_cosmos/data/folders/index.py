@@ -18,10 +18,10 @@ from lightning_cosmos.data.folders.embeddings import read_embedding
 from lightning_cosmos.data.folders.layout import Layout
 from lightning_cosmos.data.folders.listing import Skipped, list_files
 from lightning_cosmos.errors import InputError, log, printable, require
-from lightning_cosmos.media.frames import Kind, probe_source, resampled_length
+from lightning_cosmos.media.frames import Kind, content_digest, probe_source, resampled_length
 from lightning_cosmos.storage.reading import Source, UnavailableFile, UnreadableFile
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _REMOTE_THREADS = 16
 _REMOTE_PAUSES = (0.5, 2.0)  # seconds before each further try
 _FILES_PER_ROUND = 512
@@ -121,7 +121,7 @@ def _findings(record: Record, context: str = "") -> list[Any]:
 def _read_media(location: str) -> Record:
     with Source(location) as source:
         info = probe_source(source)
-        return [info.kind, info.frames, info.width, info.height, info.fps, source.digest()]
+        return [info.kind, info.frames, info.width, info.height, info.fps, content_digest(source)]
 
 
 def _current_records(
