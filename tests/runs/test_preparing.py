@@ -149,7 +149,7 @@ def test_damaged_and_newer_caches(project, capsys):
     cache = project.cached()
     entry = cache.read_manifest()[0]
     (project.cache / cache.latent_name(entry, 0)).write_bytes(b"cut short")
-    with pytest.raises(InputError, match="is damaged.*delete it"):
+    with pytest.raises(InputError, match="is damaged.*cosmos prepare"):
         cache.load(entry, 0)
     with pytest.raises(InputError, match="NaN or infinity"):
         cache.write("text/a.safetensors", torch.tensor([float("inf")]))

@@ -1,7 +1,7 @@
 """What a folder's entries are called in a cache, and filling it with those that it lacks."""
 
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from lightning_cosmos import storage
-from lightning_cosmos.data.cache import FAILED, TensorCache, key
+from lightning_cosmos.data.cache import FAILED, REPAIR, TensorCache, key, sealed_json, unsealed_json
 from lightning_cosmos.data.folders.index import Entry
-from lightning_cosmos.data.folders.samples import ClipSettings, FileSamples
-from lightning_cosmos.errors import log, printable, require
+from lightning_cosmos.data.folders.samples import ClipSettings
+from lightning_cosmos.data.folders.unchanged import UnchangedFiles
+from lightning_cosmos.errors import InputError, explained, listed, log, printable, require
 
 
 class LatentCache(TensorCache):
@@ -27,7 +28,7 @@ class LatentCache(TensorCache):
         }
         super().__init__(folder, options)
         # One for each length, since the length decides which clips are long enough.
-        self._file_list = f"{self.folder}/files/{settings.num_frames}-{float(settings.fps or 0)}.json"
+        self._file_list = f"files/{settings.num_frames}-{float(settings.fps or 0)}.json"
         image = [tokenizer, settings.height, settings.width]
         self._variant = {"image": key(*image), "video": key(*image, settings.num_frames, float(settings.fps or 0))}
 
@@ -41,17 +42,26 @@ class LatentCache(TensorCache):
     def load(self, entry: Entry, start: int) -> tuple[Tensor, Tensor]:
         return self.read(self.latent_name(entry, start)), self.read(self.text_name(entry))
 
-    def write_manifest(self, entries: Iterable[Entry]) -> None:
+    def write_manifest(self, entries: Sequence[Entry]) -> None:
         """The settings, and the list of files, which lets a machine train from the cache without the footage."""
         self.write_options()
-        storage.write_bytes(self._file_list, json.dumps([entry._asdict() for entry in entries]).encode())
+        with suppress(InputError):
+            if self.read_manifest() == list(entries):
+                return
+        self.write_file(self._file_list, sealed_json([entry._asdict() for entry in entries]))
 
     def read_manifest(self) -> list[Entry]:
         self.last_options()
-        try:
-            return [Entry(**entry) for entry in json.loads(storage.read_bytes(self._file_list))]
-        except (FileNotFoundError, ValueError) as error:
-            raise self.stale("clips of this length") from error
+        if not self.has_file(self._file_list):
+            raise self.stale("clips of this length")
+        data = self.read_file(self._file_list)
+        with explained(InputError, f"{self.folder}/{self._file_list} is damaged", REPAIR):
+            entries = [Entry(**fields) for fields in unsealed_json(data)]
+            for entry in entries:  # a list without a seal may hold anything
+                self.latent_name(entry, len(self.settings.starts(entry)))
+            if not entries:
+                raise ValueError("it lists no file")
+        return entries
 
     def usable(self, entries: Sequence[Entry]) -> list[Entry]:
         """Those that `prepare` could read. Raises if any is missing or stale."""
@@ -84,15 +94,27 @@ class LatentCache(TensorCache):
         bare = next((entry.path for entry in entries if entry.embedding is None), None)
         require(bare is None or model.text_encoder, f"{bare} has no text embedding. Add it, or set a text encoder.")
         self.write_manifest(entries)
-        files = FileSamples(storage.normalize(root), self.settings)
+        files = UnchangedFiles(storage.normalize(root), self.settings)
 
         def embed(text: Tensor | str) -> Tensor:
             return model.text_encoder.encode_one(text, device) if isinstance(text, str) else text
 
-        self.fill("Captions", {self.text_name(e): (e.path, partial(files.text, e)) for e in entries}, embed, share)
+        def encode(pixels: Tensor) -> Tensor:
+            return model.tokenizer.encode(pixels[None].to(device))[0]
+
+        texts = {
+            self.text_name(entry): (entry.embedding or entry.path, partial(files.text, entry)) for entry in entries
+        }
+        changed = self.fill("Captions", texts, embed, share)
         if model.text_encoder is not None:
             model.text_encoder.unload()  # the two need not fit on the device together
         starts = [(entry, start) for entry in entries for start in self.settings.starts(entry)]
         clips = {self.latent_name(*clip): (clip[0].path, partial(files.pixels, *clip)) for clip in starts}
-        self.fill("Clips and images", clips, lambda x: model.tokenizer.encode(x[None].to(device))[0], share, workers)
+        changed |= self.fill("Clips and images", clips, encode, share, workers)
+        paths = printable(listed([storage.join(root, path) for path in sorted(changed)]))
+        require(
+            not changed,
+            f"{paths} changed since the folder was indexed. The rest is cached; run "
+            "`cosmos prepare` again. If this repeats, the file has kept its old size and time: `touch` it.",
+        )
         log.info(f"{'The' if share[1] == 1 else 'This share of the'} cache is ready: {self.folder}")
