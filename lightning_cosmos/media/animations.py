@@ -18,7 +18,7 @@ _TOO_SHORT_MS, _DEFAULT_MS = 10, 100
 
 def build_timeline(source: Source) -> Timeline:
     """Every frame is decoded, since that is how its duration is learnt."""
-    durations = []
+    durations: list[float] = []
     with open_image(source) as image:
         for frame in _frames(source, image):
             frame.load()

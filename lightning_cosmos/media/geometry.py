@@ -36,7 +36,7 @@ class Geometry(NamedTuple):
 
 def turn_of(frame: VideoFrame) -> Turn:
     # `frame.side_data` would tie the frame into a cycle, and its pixels would wait for the garbage collector.
-    side_data = SideDataContainer(frame).get("DISPLAYMATRIX")
+    side_data = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
     if side_data is None:
         return Turn()
     # The matrix shows the stored pixel (x, y) at (ax + cy, bx + dy).

@@ -45,7 +45,7 @@ class DistinctKeyframes:
         if self._filter is None:
             return b""
         copy = Packet(packet.size)  # the filter empties its input
-        copy.update(packet)
+        copy.update(bytes(packet))
         if packet.has_sidedata("new_extradata"):
             copy.set_sidedata(packet.get_sidedata("new_extradata"))
         with suppress(av.FFmpegError):

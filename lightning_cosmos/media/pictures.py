@@ -59,7 +59,7 @@ def image_size(source: Source) -> Size:
         size = image.size
         if image.format in ("JPEG", "MPO"):
             image.draft(None, (1, 1))  # decodes at an eighth of the size
-            if np.isin(image.getpixel((-1, -1)), (_JPEG_FILL, 255 - _JPEG_FILL)).all():  # CMYK is stored inverted
+            if np.isin(np.asarray(image)[-1, -1], (_JPEG_FILL, 255 - _JPEG_FILL)).all():  # CMYK is stored inverted
                 source.seek(0)
                 check_jpeg_pixels(closed_jpeg(source.read(), _decode), _decode)
         else:
