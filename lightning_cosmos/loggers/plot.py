@@ -17,6 +17,7 @@ from matplotlib.lines import Line2D
 from lightning_cosmos import storage
 from lightning_cosmos.errors import RunError, explained, log, printable, require
 from lightning_cosmos.loggers.rows import STEP, TRAIN_FILE, Row, load_metrics
+from lightning_cosmos.media.writing import OUTPUT_MARK
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#6f4e9c", "#444444")
 _DASHES = ("-", "--", ":", "-.")
@@ -123,7 +124,7 @@ def encode_figure(figure: Figure, file_format: str) -> bytes:
     output = io.BytesIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():  # text stays text
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")  # said once already
-        figure.savefig(output, format=file_format)
+        figure.savefig(output, format=file_format, metadata={"Comment": OUTPUT_MARK} if file_format == "png" else None)
     return output.getvalue()
 
 

@@ -7,12 +7,13 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from lightning_cosmos import storage
 from lightning_cosmos.errors import require
 
 SUFFIXES = (".mp4", ".gif", ".png")
+OUTPUT_MARK = "Written by a lightning_cosmos command"  # a comment that keeps the file out of training data
 _SHORTEST_GIF_DELAY = 2  # centiseconds; browsers play anything shorter at 10 fps
 # x264's own choice of routines rounds differently on each processor, and with AVX-512 from one call to the next.
 _X264 = {"crf": "16", "x264-params": "cpu-independent=1"}
@@ -30,30 +31,37 @@ def save_clip(clip: Any, out: storage.Location, *, fps: float = 16.0) -> None:
     storage.write_bytes(out, encode_media(clip.permute(1, 2, 3, 0).cpu().numpy(), os.path.splitext(out)[1], fps))
 
 
-def encode_media(frames: np.ndarray, suffix: str, fps: float) -> bytes:
+def encode_media(frames: np.ndarray, suffix: str, fps: float, comment: str = "") -> bytes:
     """Encode uint8 RGB frames (T,H,W,3). A PNG shows them side by side."""
     suffix = suffix.lower()
     require(suffix in SUFFIXES, f"cannot write {suffix!r} files; use one of {', '.join(SUFFIXES)}")
     are_rgb = frames.dtype == np.uint8 and frames.ndim == 4 and frames.shape[3] == 3 and frames.size
     require(are_rgb, f"frames must be uint8 with shape (T,H,W,3), not {frames.dtype} with shape {frames.shape}")
     if suffix == ".png":
-        Image.fromarray(np.concatenate(list(frames), axis=1)).save(output := io.BytesIO(), "PNG")
+        Image.fromarray(np.concatenate(list(frames), axis=1)).save(output := io.BytesIO(), "PNG", **noted(comment))
         return output.getvalue()
     require(0.01 <= fps <= 1000, f"fps must be between 0.01 and 1000, not {fps}")
-    return _encode_mp4(frames, fps) if suffix == ".mp4" else _encode_gif(frames, fps)
+    return _encode_mp4(frames, fps, comment) if suffix == ".mp4" else _encode_gif(frames, fps, comment)
 
 
-def _encode_gif(frames: np.ndarray, fps: float) -> bytes:
+def noted(comment: str) -> dict[str, Any]:
+    """Pillow's options that store a comment in a PNG or JPEG."""
+    text = PngImagePlugin.PngInfo()
+    text.add_text("Comment", comment)
+    return {"pnginfo": text, "comment": comment} if comment else {}
+
+
+def _encode_gif(frames: np.ndarray, fps: float, comment: str) -> bytes:
     # Delays are whole centiseconds. Rounding the running time, not each delay, keeps the speed right.
     times = [math.floor(100 * index / fps + 0.5) for index in range(len(frames) + 1)]
     delays = np.diff(times).clip(_SHORTEST_GIF_DELAY) * 10
     first, *rest = (Image.fromarray(frame) for frame in frames)
     output = io.BytesIO()
-    first.save(output, "GIF", save_all=True, append_images=rest, duration=delays.tolist(), loop=0)
+    first.save(output, "GIF", save_all=True, append_images=rest, duration=delays.tolist(), loop=0, comment=comment)
     return output.getvalue()
 
 
-def _encode_mp4(frames: np.ndarray, fps: float) -> bytes:
+def _encode_mp4(frames: np.ndarray, fps: float, comment: str) -> bytes:
     import av
     from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, Interpolation, VideoReformatter
 
@@ -61,6 +69,7 @@ def _encode_mp4(frames: np.ndarray, fps: float) -> bytes:
     frames = np.pad(frames, [(0, 0), (0, frames.shape[1] % 2), (0, frames.shape[2] % 2), (0, 0)], mode="edge")
     output = io.BytesIO()
     with av.open(output, "w", format="mp4") as container:
+        container.metadata.update({"comment": comment} if comment else {})
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), _X264)
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuv420p"

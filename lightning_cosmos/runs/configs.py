@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from lightning_cosmos import storage
-from lightning_cosmos.errors import InputError, require
+from lightning_cosmos.errors import InputError, log, require
 from lightning_cosmos.storage.reading import decode_text
 
 MAX_BYTES = 1 << 20
@@ -38,7 +38,7 @@ def read_config(source: str) -> tuple[str, Any]:
         raise InputError(f"There is no config file {source}. {hint}") from error
     require(len(data) <= MAX_BYTES, f"{source} is larger than the limit for a config, 1 MiB. Is it the right file?")
     try:
-        text = decode_text(data)
+        text = decode_text(data, lambda note: log.warning(f"{source}: {note}."))
         return text, yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""

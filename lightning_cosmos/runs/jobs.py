@@ -1,4 +1,4 @@
-"""The jobs that take a config: `cosmos fit`, `validate` and `prepare`."""
+"""The jobs that take a config: `cosmos fit`, `validate`, `prepare` and `check`."""
 
 import os
 from collections.abc import Sequence
@@ -8,7 +8,9 @@ import torch
 
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints import find
+from lightning_cosmos.data.folders.advice import warnings_about
 from lightning_cosmos.data.folders.datamodule import FolderDataModule
+from lightning_cosmos.data.folders.index import FolderIndex, scan
 from lightning_cosmos.data.folders.shapes import write_world
 from lightning_cosmos.errors import InputError, log, require
 from lightning_cosmos.loggers.rows import EVAL_FILE
@@ -61,6 +63,19 @@ def validate_run(args: Sequence[str]) -> None:
 
 def _from_environment(default: int, *names: str) -> int:
     return next((int(os.environ[name]) for name in names if name in os.environ), default)
+
+
+def check_run(args: Sequence[str]) -> tuple[FolderIndex, list[str]]:
+    """The files that `cosmos fit` would find with these options, and its warnings about them."""
+    cli = CosmosCLI(args, "prepare")
+    model, data = cli.model, cli.datamodule
+    if not isinstance(data, FolderDataModule) or data.root is None:
+        raise InputError("This config names no data folder. Give one: cosmos check DIR --config ...")
+    settings, size = data.settings, (data.settings.height, data.settings.width)
+    index = scan(data.root, num_frames=settings.num_frames, fps=settings.fps, choice=data.caption_choice)
+    if isinstance(model, DiffusionModule):
+        model.check_size(settings.num_frames if any(entry.kind == "video" for entry in index.usable) else 1, *size)
+    return index, warnings_about(index, size, settings.fps)
 
 
 def prepare_run(args: Sequence[str], shard: int | None, num_shards: int | None, device: str | None) -> None:

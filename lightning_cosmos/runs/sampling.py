@@ -14,7 +14,7 @@ from lightning_cosmos.checkpoints.io import open_weights
 from lightning_cosmos.data.folders.embeddings import read_embedding
 from lightning_cosmos.errors import InputError, log, require
 from lightning_cosmos.media.frames import probe, read_frames
-from lightning_cosmos.media.writing import SUFFIXES, save_clip
+from lightning_cosmos.media.writing import OUTPUT_MARK, SUFFIXES, encode_media
 from lightning_cosmos.modules import DiffusionModule
 from lightning_cosmos.runs.loading import module_from, usable_device
 
@@ -62,7 +62,8 @@ def sample_run(
     if module.text_encoder is not None:
         module.text_encoder.unload()  # T5-11B would take 10 GB from the sampler and the decoder
     clips = module.generate(text, negative_prompt=negative, **{"guidance": None, **options})
-    save_clip(clips[0], out, fps=fps or data.get("fps") or 16)
+    frames = clips[0].permute(1, 2, 3, 0).cpu().numpy()
+    storage.write_bytes(out, encode_media(frames, suffix, fps or data.get("fps") or 16, OUTPUT_MARK))
     return out
 
 

@@ -1,8 +1,10 @@
 """Opening the user's files, and the errors for those that cannot be used."""
 
 import hashlib
+import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
@@ -96,14 +98,31 @@ def read_whole(location: storage.Location, max_bytes: int) -> bytes:
         return source.read()
 
 
-def decode_text(data: bytes) -> str:
-    """UTF-8, UTF-16 with its byte order mark, or cp1252."""
+def decode_text(data: bytes, warn: Callable[[str], None]) -> str:
+    """UTF-8, UTF-16 or cp1252. Short texts in other encodings pass for cp1252, so `warn` is told of that one."""
+    if data.startswith(b"version https://git-lfs"):
+        raise UnreadableFile("a Git LFS pointer, not the file itself; run `git lfs pull`")
     try:
-        text = data.decode("utf-8-sig")  # not left to the guesser, which takes some valid UTF-8 for cp1252
-    except UnicodeDecodeError:
-        text = str(from_bytes(data, cp_isolation=["utf_16", "cp1252"], threshold=0.5).best() or "\0")
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        text = _as_cp1252(data, error, warn)
     if "\0" in text:
-        raise UnreadableFile("not text in UTF-8, UTF-16 or cp1252, or it holds NUL bytes; save it as UTF-8")
+        raise UnreadableFile("it holds NUL bytes, so it is damaged or no plain text; save it as UTF-8")
+    return text.lstrip("\ufeff")
+
+
+def _as_cp1252(data: bytes, error: UnicodeDecodeError, warn: Callable[[str], None]) -> str:
+    line = error.object.count(b"\n", 0, error.start) + 1
+    rest = data.decode("utf-8", "ignore")
+    if len(rest) - len(rest.encode("ascii", "ignore")) >= len(data) - len(rest.encode()):  # more good than bad
+        raise UnreadableFile(f"line {line} has a byte from another encoding; retype it, and save it as UTF-8")
+    text = data.decode("cp1252", "replace")
+    # The library also refuses short Western texts that are rich in signs, so it judges only those with a foreign word.
+    is_foreign = re.search(rb"[\x80-\xff]{3}", data) and not from_bytes(data, cp_isolation=["cp1252"], threshold=0.5)
+    if is_foreign or "\ufffd" in text or error.encoding != "utf-8":
+        raise UnreadableFile(f"line {line} is not text in UTF-8, UTF-16 or cp1252; save it as UTF-8")
+    sample = text[max(error.start - 20, 0) : error.start + 20].strip()
+    warn(f"not UTF-8, so it is read as cp1252 ({sample!r} on line {line}); if that looks wrong, save it as UTF-8")
     return text
 
 

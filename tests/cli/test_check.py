@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from lightning_cosmos.cli.check import main
+from lightning_cosmos.cli.main import main as cosmos
 from lightning_cosmos.errors import InputError
 from tests.media.clips import numbered, write_clip, write_image
 
@@ -66,6 +67,8 @@ def test_the_sheet_shows_the_files(folder, tmp_path):
     [
         (["--frames", "0"], "at least 1"),
         (["--fps", "nan"], "positive"),
+        (["--height", "64"], "both --height and --width"),
+        (["--data.batch_size", "2"], "no option"),
         (["--sheet", "sheet.pdf"], ".png or .jpg"),
         (["--sheet", "turned.txt/sheet.png"], "cannot write"),
     ],
@@ -79,3 +82,60 @@ def test_mistakes(folder, monkeypatch, arguments, message):
 def test_it_needs_no_torch(folder):
     script = "import sys, lightning_cosmos.cli.check as c; sys.exit(c.main(sys.argv[1:]) or 'torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script, str(folder)], capture_output=True).returncode == 0
+
+
+def test_many_skipped_rows_are_cut_short_and_hide_no_other_reason(folder, capsys):
+    rows = "".join(f"a{number}.mp4,x\n" for number in range(2000))
+    (folder / "metadata.csv").write_text(f"file_name,text\n{rows}")
+    main([str(folder)])
+    output = capsys.readouterr().out
+    assert len(output.splitlines()) < 60 and "1,950 more like these" in output and "the file is empty" in output
+    main([str(folder), "--json"])
+    assert len(json.loads(capsys.readouterr().out)["skipped"]) == 2001
+
+
+def test_unread_caption_files_and_the_option_that_reads_them(folder, capsys):
+    (folder / "sub/red.tags").write_text("red")
+    main([str(folder), "--json"])
+    printed = capsys.readouterr()
+    assert [file["path"] for file in json.loads(printed.out)["unread"]] == ["sub/red.tags"]
+    assert "Warning: sub/red.tags is not read" in printed.err
+    main([str(folder), "--data.caption_file", "NAME.tags"])
+    assert "Captions: 1 from NAME.tags" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ([], "different frame rates (1 at 10 fps, 1 at 30 fps), so a frame of a.mp4 lasts 3 times as long"),
+        (["--fps=16"], "1 of 2 clips are slower than --data.fps 16, so their frames repeat: a.mp4 has 10 fps"),
+        (["--fps=10", "--height=64", "--width=32"], "from 2 of 2 files: a.mp4 is 64x48 and loses 62%"),
+        (["--fps=10", "--height=36", "--width=64"], ""),
+    ],
+)
+def test_rates_and_crops(tmp_path, capsys, options, words):
+    for name, fps in (("a", 10), ("b", 30)):
+        write_clip(tmp_path / f"{name}.mp4", numbered(9), fps=fps)
+        (tmp_path / f"{name}.txt").write_text(name)
+    main([str(tmp_path), *options])
+    warnings = capsys.readouterr().err.splitlines()
+    assert [words in line for line in warnings] == [True] * bool(words)
+
+
+def test_with_a_config_it_says_what_fit_says(folder, tmp_path, capsys):
+    write_clip(folder / "short.mp4", numbered(3))
+    write_clip(folder / "slow.mp4", numbered(9), fps=5)
+    (folder / "stray.txt").write_text("nobody's")
+    options = ["--config", "quickstart", "--data.batch_size", "1", "--data.width=48", "--preview", "null"]
+    assert main([*options, str(folder), "--json"]) == 0
+    checked = capsys.readouterr()
+    report = json.loads(checked.out)
+    assert [file["path"] for file in report["usable"]] == ["slow.mp4", "sub/red.png", "turned.mp4"]
+    run = [f"--data.root={folder}", f"--trainer.default_root_dir={tmp_path}/run", "--trainer.max_steps=1"]
+    assert cosmos(["fit", *options, *run, "--validation=null"]) == 0
+    fitted = capsys.readouterr()
+    assert "2 clips and 1 image to train on" in fitted.out
+    assert len(checked.err.splitlines()) == 4 and set(checked.err.splitlines()) < set(fitted.err.splitlines())
+    assert f"short.mp4: {report['skipped'][1]['reason']}" in fitted.err
+    with pytest.raises(InputError, match="18"):
+        main([str(folder), *options, "--height", "18"])

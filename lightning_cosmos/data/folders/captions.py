@@ -1,32 +1,21 @@
-"""Captions from text files, and from the rows of a metadata.csv or metadata.jsonl."""
+"""One caption, from a file of its own or from a table's cells."""
 
-import csv
 import functools
-import io
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from lightning_cosmos.errors import InputError, printable, require
+from lightning_cosmos.data.folders import names
+from lightning_cosmos.errors import listed
 from lightning_cosmos.storage import Location
 from lightning_cosmos.storage.reading import UnreadableFile, decode_text, read_whole
 
 MAX_CAPTION_CHARACTERS = 20_000  # text encoders read 512 tokens, about 2,500 characters
-MAX_METADATA_BYTES = 1 << 30
-METADATA_NAMES = ("metadata.csv", "metadata.jsonl")
+MAX_JSON_CAPTION_BYTES = 1 << 20
 
-_NAME_COLUMNS = ("file_name", "filename")
-_CAPTION_COLUMNS = ("text", "caption", "prompt")
-_EXPECTED_COLUMNS = "file_name and one of text, caption or prompt"
-_HEADER_SEARCH_LINES = 20  # spreadsheets put titles above the header
-
-
-class MetadataRow(NamedTuple):
-    line: int
-    file_name: str
-    caption: str
+Warn = Callable[[str], None]  # takes what the user should know about a file that was read all the same
 
 
 def check_length(caption: str) -> str:
@@ -35,21 +24,79 @@ def check_length(caption: str) -> str:
     return caption
 
 
-def read_caption(location: Location) -> str:
-    text = decode_text(read_whole(location, 4 * MAX_CAPTION_CHARACTERS + 1024))
+def read_caption(location: Location, warn: Warn, column: str | None = None) -> str:
+    """`column` is the key to take from a JSON file."""
+    if names.extension(str(location)) == "json":
+        text = decode_text(read_whole(location, MAX_JSON_CAPTION_BYTES), warn)
+        return check_length(_json_caption(parse_json(text), column, warn)) if text.strip() else ""
+    text = decode_text(read_whole(location, 4 * MAX_CAPTION_CHARACTERS + 1024), warn)
     if text.startswith("{\\rtf"):
         raise UnreadableFile("rich text, not plain text; save it as plain text")
     return check_length(_tidy(text))
 
 
-def read_metadata(location: Location) -> list[MetadataRow]:
-    """A mistake here could miscaption many files, so it is an error that names the line, not a skipped file."""
+def parse_json(text: str, first_line: int = 1) -> Any:
     try:
-        text = decode_text(read_whole(location, MAX_METADATA_BYTES))
-        rows = _csv_rows if str(location).lower().endswith(".csv") else _jsonl_rows
-        return list(rows(text)) if text.strip() else []
-    except InputError as error:
-        raise InputError(f"{printable(str(location))}: {error}") from None
+        return json.loads(text, strict=False)
+    except json.JSONDecodeError as error:
+        around = text[: error.pos].rstrip()[-1:] + text[error.pos :].replace(" ", "")[:2]
+        cause = "a trailing comma" if re.search(r",\s*[]}]|^[]}],$", around) else error.msg.removesuffix(" at")
+        place = f"line {first_line + error.lineno - 1}, column {error.colno}"
+        near = text[max(error.pos - 30, 0) : error.pos + 10].strip()
+        raise UnreadableFile(f"{place} is not valid JSON ({cause}, near {near!r}); correct it") from error
+    except (RecursionError, ValueError):
+        raise UnreadableFile(f"the JSON from line {first_line} is too deep, or a number too long; correct it") from None
+
+
+@functools.lru_cache(1024)
+def column_name(heading: str) -> str:
+    return re.sub(r"[\s-]+", "_", heading.strip().lower())
+
+
+def first_caption(record: Mapping[str, Any], columns: Sequence[str], warn: Warn) -> str:
+    """The first that is not empty, with a word on those that it wins over."""
+    found: dict[str, str] = {}  # caption: column
+    for column in columns:
+        value = record.get(column)
+        for text in value if isinstance(value, list) else () if value is None else (value,):
+            if not isinstance(text, str):
+                raise UnreadableFile(f"has a caption in `{column}` that is not a string; write it as one string")
+            # Half of an escaped emoji would crash whatever encodes the caption later.
+            if caption := _tidy(text).encode(errors="replace").decode():
+                found.setdefault(caption, column)
+    if len(found) > 1:
+        used, *others = dict.fromkeys(found.values())
+        if others:
+            warn(f"the caption is taken from `{used}`, not from {quoted(others)}; --data.caption_column picks one")
+        else:
+            warn(f"`{used}` lists several captions for one file; only the first is used")
+    return next(iter(found), "")
+
+
+def quoted(columns: Sequence[str]) -> str:
+    return listed([f"`{column[:60]}`" for column in columns], 12) or "none"
+
+
+def no_caption_column(seen: Sequence[str], wanted: str | None) -> str:
+    missing = f"`{wanted}`" if wanted else "known name for a caption"
+    return f"no {missing} among {quoted(seen)}; name the caption's column or key with --data.caption_column"
+
+
+def _json_caption(content: Any, column: str | None, warn: Warn) -> str:
+    """Keys may sit one level down, under a captioner's name."""
+    record: dict[str, Any] = {}
+    for key, value in content.items() if isinstance(content, dict) else [("caption", content)]:
+        inner = {f"{key}.{name}": item for name, item in value.items()} if isinstance(value, dict) else {key: value}
+        record |= {column_name(name): item for name, item in inner.items() if _is_text(item)}
+    wanted = [column_name(column)] if column else [*names.CAPTION_COLUMNS, *names.CAPTION_LENGTHS]
+    keys = [key for name in wanted for key in record if f".{key}".endswith(f".{name}")]
+    if not keys:
+        raise UnreadableFile(no_caption_column(list(record or (content if isinstance(content, dict) else ())), column))
+    return first_caption(record, keys, warn)
+
+
+def _is_text(value: Any) -> bool:
+    return all(isinstance(item, str) for item in (value if isinstance(value, list) and value else [value]))
 
 
 def _tidy(caption: str) -> str:
@@ -58,62 +105,3 @@ def _tidy(caption: str) -> str:
     if "\n" in caption or "\r" in caption:
         caption = "\n".join(line.rstrip() for line in re.split(r"\r\n?|\n", caption))
     return caption.strip()
-
-
-@functools.lru_cache
-def _column_name(heading: str) -> str:
-    return re.sub(r"[\s-]+", "_", heading.strip().lower())
-
-
-def _row(line: int, record: dict[str, Any]) -> MetadataRow:
-    file_name = next(filter(None, map(record.get, _NAME_COLUMNS)), "")
-    captions = [record[name] for name in _CAPTION_COLUMNS if record.get(name) is not None]
-    if not all(isinstance(value, str) for value in (file_name, *captions)):
-        raise InputError(f"line {line} has a file name or caption that is not a string; write each as one string")
-    require(file_name.strip(), f"line {line} has no file_name; fill it in or delete the line")
-    # Half of an escaped emoji would crash whatever encodes the caption later.
-    caption = next(filter(None, map(_tidy, captions)), "").encode(errors="replace").decode()
-    return MetadataRow(line, file_name.strip(), caption)
-
-
-def _table(lines: list[str]) -> tuple[int, list[str], Any]:
-    """The number of lines above the header, its names, and a reader of the rest."""
-    for above, header in enumerate(lines[:_HEADER_SEARCH_LINES]):
-        for delimiter in ",;\t|":
-            dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": True}
-            names = list(map(_column_name, next(csv.reader([header[:10_000].rstrip(f"\r\n {delimiter}")], **dialect))))
-            if set(names) & set(_NAME_COLUMNS) and set(names) & set(_CAPTION_COLUMNS):
-                return above, names, csv.reader(lines[above + 1 :], strict=True, **dialect)
-    raise InputError(f"no header row with {_EXPECTED_COLUMNS}; add one (the file starts with {lines[0][:60]!r})")
-
-
-def _csv_rows(text: str) -> Iterator[MetadataRow]:
-    above, names, table = _table(io.StringIO(text, newline="").readlines())
-    line = above + 2
-    try:
-        for cells in table:
-            surplus = "".join(cells[len(names) :]).strip()
-            record = dict(reversed(list(zip(names, cells, strict=False))))  # of two columns with one name, the first
-            require(not surplus, f"line {line} has more cells than the header; quote captions that hold its separator")
-            if "".join(record.get(name, "") for name in _NAME_COLUMNS + _CAPTION_COLUMNS).strip():
-                yield _row(line, record)
-            line = above + 2 + table.line_num
-    except csv.Error as error:
-        raise InputError(
-            f"line {line} is not valid CSV ({error}); close each quoted caption, and double the quotes inside it"
-        ) from None
-
-
-def _jsonl_rows(text: str) -> Iterator[MetadataRow]:
-    columns: set[str] = set()
-    for line, content in enumerate(io.StringIO(text, newline=None), 1):
-        if content := content.strip().lstrip("\ufeff"):  # files joined end to end keep their byte order marks
-            try:
-                record = {_column_name(key): value for key, value in json.loads(content, strict=False).items()}
-            except (ValueError, RecursionError, AttributeError):
-                raise InputError(
-                    f"line {line} is not a JSON object; write one a line, with {_EXPECTED_COLUMNS}"
-                ) from None
-            columns.update(record)
-            yield _row(line, record)
-    require(columns & set(_CAPTION_COLUMNS), f"no line has a caption; give each {_EXPECTED_COLUMNS}")

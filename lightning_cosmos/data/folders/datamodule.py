@@ -3,8 +3,10 @@ from fractions import Fraction
 from typing import Any
 
 from lightning_cosmos import storage
+from lightning_cosmos.data.folders.advice import by_remedy, caption_sources, warnings_about
 from lightning_cosmos.data.folders.cache import LatentCache
 from lightning_cosmos.data.folders.index import Entry, scan
+from lightning_cosmos.data.folders.names import CaptionChoice
 from lightning_cosmos.data.folders.samples import ClipSettings, FileSamples, FolderSamples
 from lightning_cosmos.data.folders.shapes import write_world
 from lightning_cosmos.data.stream_module import StreamDataModule
@@ -32,6 +34,9 @@ class FolderDataModule(StreamDataModule):
         max_failed_fraction: The run stops when more than this share of the files, and more than one, fail in training.
         seed: Seed of the order and of all noise. By default that of `seed_everything`, or 0.
         demo_files: With no `root`, write and use a world of moving shapes with this many files.
+        caption_file: Take captions only from this table, or from files of a pattern such as `captions/NAME.json`.
+        caption_column: The column or JSON key that holds the caption. By default the first with a usual name.
+        file_column: The column that names the clip or image. By default the first with a usual name.
     """
 
     _buckets = ("image", "video")
@@ -56,6 +61,9 @@ class FolderDataModule(StreamDataModule):
         max_failed_fraction: float = 0.1,
         seed: int | None = None,
         demo_files: int = 0,
+        caption_file: str | None = None,
+        caption_column: str | None = None,
+        file_column: str | None = None,
     ) -> None:
         split: dict[str, Any] = {"val_fraction": val_fraction, "max_val_files": max_val_files, "seed": seed}
         super().__init__(
@@ -73,6 +81,7 @@ class FolderDataModule(StreamDataModule):
         self.text_length = text_length
         self.frame_cache_mb = frame_cache_mb
         self.demo_files = demo_files
+        self.caption_choice = CaptionChoice(caption_file, caption_column, file_column)
 
     @property
     def clip_size(self) -> tuple[int, int, int]:
@@ -98,19 +107,25 @@ class FolderDataModule(StreamDataModule):
             write_world(folder, self.demo_files, self.settings.num_frames)
         if folder and self.trainer and self.trainer.world_size > 1:
             try:  # once a machine, after which its other ranks find the index cached
-                scan(folder)
+                scan(folder, choice=self.caption_choice)
             except InputError:  # `setup` raises it on every rank
                 return
 
     def index(self, folder: str) -> list[Entry]:
         """The usable files, with a word on the others."""
-        found = scan(folder, num_frames=self.settings.num_frames, fps=self.settings.fps)
-        reasons = [f"{printable(path)}: {reason}" for path, reason in found.skipped[:5]]
+        settings = self.settings
+        found = scan(folder, num_frames=settings.num_frames, fps=settings.fps, choice=self.caption_choice)
+        groups = by_remedy(found.skipped)
+        examples = [group[place] for place in range(5) for group in groups if place < len(group)][: max(len(groups), 5)]
+        reasons = [printable(f"{path}: {reason}") for path, reason in examples[:20]]
         require(found.usable, f"No file in {folder} can be used; the first is {next(iter(reasons), '')}.")
         if more := len(found.skipped) - len(reasons):
-            reasons.append(f"{more} more; `cosmos check {folder} --frames {self.settings.num_frames}` lists them")
-        for reason in reasons:
-            self._say(f"skipping {reason}", warn=True)
+            reasons.append(f"{more} more; `cosmos check` with the same options lists them")
+        advice = warnings_about(found, (settings.height, settings.width), settings.fps)
+        for message in [f"skipping {reason}" for reason in reasons] + advice:
+            self._say(message, warn=True)
+        if found.sources and self.root is not None:
+            self._say(f"Captions: {caption_sources(found)}")
         return found.usable
 
     def latent_cache(self, module: Any) -> LatentCache:
@@ -140,7 +155,8 @@ class FolderDataModule(StreamDataModule):
             files = FileSamples(storage.normalize(str(folder)), self.settings, self.frame_cache_mb << 20, not bare)
         encoded = encoder is not None and not all(entry.embedding for entry in entries)
         self._samples = FolderSamples(files, entries, encoder.max_length if encoder and encoded else self.text_length)
-        if untitled := sum(not entry.caption and not entry.embedding for entry in entries):
+        untitled = sum(not entry.caption and not entry.embedding for entry in entries)
+        if untitled and (folder is None or 2 * untitled <= len(entries)):  # `index` has warned of more
             self._say(f"No caption for {untitled} of {len(entries)}; those train with empty text")
         return self._samples
 

@@ -1,35 +1,30 @@
 """What a data folder holds. Each file is read once, and the findings are kept in the user's cache."""
 
 import hashlib
-import json
 import math
 import os
-import time
-import zlib
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from lightning_cosmos import storage
+from lightning_cosmos.data.folders import names
 from lightning_cosmos.data.folders.captions import read_caption
 from lightning_cosmos.data.folders.embeddings import read_embedding
 from lightning_cosmos.data.folders.layout import Layout
 from lightning_cosmos.data.folders.listing import Skipped, list_files
-from lightning_cosmos.errors import InputError, log, printable, require
+from lightning_cosmos.data.folders.names import CaptionChoice
+from lightning_cosmos.data.folders.outputs import is_marked, without_outputs
+from lightning_cosmos.data.folders.pairing import CaptionFile, Pairing
+from lightning_cosmos.data.folders.records import Reader, Record, current_records, load_cache, reading_pool, save_cache
+from lightning_cosmos.data.folders.tables import read_table
+from lightning_cosmos.errors import InputError, require
 from lightning_cosmos.media.frames import Kind, content_digest, probe_source, resampled_length
-from lightning_cosmos.storage.reading import Source, UnavailableFile, UnreadableFile
+from lightning_cosmos.storage.reading import Source, UnreadableFile
 
-FORMAT_VERSION = 3
-_REMOTE_THREADS = 16
-_REMOTE_PAUSES = (0.5, 2.0)  # seconds before each further try
-_FILES_PER_ROUND = 512
-_PROGRESS_SECONDS = 10
 _CHECKED_EMBEDDINGS = 8
-
-# A file's stamp, why it cannot be used ("" if it can), and then what was read from it.
-Record = list[Any]
+_USUAL = CaptionChoice()
 
 
 class Entry(NamedTuple):
@@ -50,26 +45,36 @@ class FolderIndex:
     root: str
     usable: list[Entry]
     skipped: list[Skipped]
+    unread: list[Skipped] = field(default_factory=list)  # caption files and tables that gave no caption
+    notes: list[Skipped] = field(default_factory=list)  # on those that gave one, which may be the wrong one
+    sources: dict[str, int] = field(default_factory=dict)  # the number of captions from each pattern and table
 
 
-def scan(root: storage.Location, *, num_frames: int = 1, fps: float | None = None) -> FolderIndex:
-    """Find the images, and the clips that have `num_frames` frames at `fps`. Both lists are sorted by path."""
+def scan(
+    root: storage.Location, *, num_frames: int = 1, fps: float | None = None, choice: CaptionChoice = _USUAL
+) -> FolderIndex:
+    """Find the images, and the clips that have `num_frames` frames at `fps`. The lists are sorted by path."""
     require(os.fspath(root), "the data folder is an empty string; give its path")
     require(num_frames >= 1, f"the number of frames must be at least 1, not {num_frames}")
     require(fps is None or 0 < fps < math.inf, f"fps must be a positive number, not {fps}")
     root = storage.normalize(root)
-    stamps, unlisted = list_files(root)
-    entries, skipped = _saved_or_fresh_entries(root, stamps)
-    skipped += unlisted
-    require(entries or skipped, f"no clips or images in {root}; put mp4, mov, mkv, webm, avi, png or jpg files there")
-    usable = []
-    for entry in entries:
+    listing, unlisted = list_files(root)
+    stamps, outputs, default_names = without_outputs(root, listing)
+    found = _saved_or_fresh(root, stamps, default_names, choice)
+    usable, skipped = [], found.skipped + unlisted + outputs
+    remedy = "put mp4, mov, mkv, webm, avi, png or jpg files there, and unpack any archives"
+    require(found.usable or skipped, f"no clips or images in {root}; {remedy}")
+    for entry in found.usable:
         if entry.kind == "image" or (length := resampled_length(entry, fps)) >= num_frames:
             usable.append(entry)
-        else:
-            shortfall = f"{length} frames{'' if fps is None else f' at {fps:g} fps'}, and {num_frames} are needed"
-            skipped.append(Skipped(entry.path, f"too short: {shortfall}; train on fewer frames or use a longer clip"))
-    return FolderIndex(root, usable, sorted(skipped))
+            continue
+        frames, remedy = f"{length} frames", "lower --data.num_frames"
+        if length != entry.frames:
+            frames += f" at {fps:g} fps (the file has {entry.frames} at {entry.fps:.5g} fps)"
+            remedy += ", raise --data.fps" * (entry.frames > length)
+        reason = f"too short: {frames}, and {num_frames} are needed; {remedy} or use a longer clip"
+        skipped.append(Skipped(entry.path, reason))
+    return replace(found, usable=usable, skipped=sorted(skipped))
 
 
 def bad_embeddings(index: FolderIndex) -> list[Skipped]:
@@ -83,104 +88,89 @@ def bad_embeddings(index: FolderIndex) -> list[Skipped]:
     return problems
 
 
-def _saved_or_fresh_entries(root: str, stamps: dict[str, str]) -> tuple[list[Entry], list[Skipped]]:
+def _saved_or_fresh(root: str, stamps: dict[str, str], default_names: list[str], choice: CaptionChoice) -> FolderIndex:
     """An unchanged listing reuses the whole result. Otherwise each unchanged file reuses its record."""
-    digest_of_all = hashlib.sha256(os.fsencode("\0".join([*stamps, *stamps.values()]))).hexdigest()
-    if saved := _load_cache(root, "entries", digest_of_all):
-        return list(map(Entry._make, saved["entries"])), list(map(Skipped._make, saved["skipped"]))
+    choice, table_stamp = _with_table_found(root, stamps, choice)
+    inputs = [*stamps, *stamps.values(), *default_names, repr(choice), table_stamp]
+    digest_of_all = hashlib.sha256(os.fsencode("\0".join(inputs))).hexdigest()
+    if saved := load_cache(root, "entries", digest_of_all):
+        lists: Any = {name: list(map(Skipped._make, saved[name])) for name in ("skipped", "unread", "notes")}
+        return FolderIndex(root, list(map(Entry._make, saved["usable"])), sources=saved["sources"], **lists)
 
-    layout = Layout(root, stamps)
-    caption_files = [layout.caption_file(path) for path in layout.media]
-    readers: dict[str, Callable[[str], Record]] = dict.fromkeys(layout.media, _read_media)
-    readers.update(dict.fromkeys(filter(None, caption_files), lambda file: [read_caption(file)]))
-    records = _current_records(root, readers, stamps)
+    layout = Layout(stamps, choice.caption_file)
+    candidates = {path: layout.caption_files(path) for path in layout.media}
+    caption_files = {file: None for files in candidates.values() for file in files}
+    readers: dict[str, Reader] = dict.fromkeys(layout.media, _read_media)
+    readers |= dict.fromkeys(caption_files, partial(_read_caption, choice.caption_column))
+    # What is read from a JSON file depends on the chosen key.
+    keyed = {
+        file: f"{stamps[file]} {choice.caption_column}" for file in caption_files if names.extension(file) == "json"
+    }
+    records = current_records(root, readers, stamps | keyed)
 
-    entries, skipped = [], layout.skipped
-    for path, caption_file in zip(layout.media, caption_files, strict=True):
-        try:
-            kind, frames, width, height, fps, digest = _findings(records[path])
-            caption = _findings(records[caption_file], f"its caption {caption_file}: ")[0] if caption_file else ""
-            caption = caption or layout.listed_caption(path)
-        except UnreadableFile as error:
-            skipped.append(Skipped(path, str(error)))
+    wanted = layout.tables(caption_files)
+    if choice.caption_file and table_stamp:
+        wanted.setdefault(choice.caption_file, [])
+    with reading_pool(root) as pool:
+        places = [f"{root}/{path}" if path in stamps else path for path in wanted]
+        tables = list(pool.map(read_table, places, wanted, [choice] * len(wanted), wanted.values()))
+    read = {
+        file: CaptionFile("", problem=r[1]) if (r := records[file])[1] else CaptionFile(*r[2:])
+        for file in caption_files
+    }
+    pairing = Pairing(root, layout, candidates, read, tables, choice)
+
+    entries, skipped = _entries(layout, pairing, records, stamps, set(default_names))
+    unread = list(map(Skipped._make, pairing.unread.items()))
+    found = FolderIndex(root, entries, skipped, unread, pairing.notes, dict(pairing.sources))
+    if entries and all(record[0] for record in records.values()) and not any(table.is_malformed for table in tables):
+        save_cache(root, "entries", vars(found), digest_of_all)
+    return found
+
+
+def _with_table_found(root: str, stamps: Mapping[str, str], choice: CaptionChoice) -> tuple[CaptionChoice, str]:
+    """A chosen table by its path in the folder, or by its whole path if it lies outside; and its stamp."""
+    if not (table := choice.caption_file) or (names.NAME in table and table not in stamps):
+        return choice, ""
+    table = table if table in stamps else storage.normalize(table).removeprefix(f"{root}/")
+    if table in stamps:
+        return choice._replace(caption_file=table), stamps[table]
+    try:
+        with Source(choice.caption_file) as source:
+            return choice._replace(caption_file=source.location), source.stamp
+    except UnreadableFile as error:
+        remedy = f"Give a table's path in {root}, or a pattern such as captions/NAME.json."
+        raise InputError(f"--data.caption_file {choice.caption_file}: {error}. {remedy}") from error
+
+
+def _entries(
+    layout: Layout, pairing: Pairing, records: Mapping[str, Record], stamps: Mapping[str, str], default_names: set[str]
+) -> tuple[list[Entry], list[Skipped]]:
+    entries, skipped, generated = [], layout.skipped + pairing.missing, set()
+    for path in layout.media:
+        if problem := records[path][1] or pairing.rejected.get(path):
+            skipped.append(Skipped(path, problem))
             continue
-        embedding = layout.embedding_file(path)
+        kind, frames, width, height, fps, digest, marked = records[path][2:]
+        caption, embedding = pairing.captions[path], layout.embedding_file(path)
         stamp = stamps[embedding] if embedding else ""
         entries.append(Entry(path, kind, frames, width, height, fps, caption, embedding, digest, stamp))
-    if entries and all(record[0] for record in records.values()):
-        _save_cache(root, "entries", {"entries": entries, "skipped": skipped}, digest_of_all)
-    return entries, skipped
-
-
-def _findings(record: Record, context: str = "") -> list[Any]:
-    if record[1]:
-        raise UnreadableFile(context + record[1])
-    return record[2:]
+        if (marked or path in default_names) and not caption and not embedding:
+            generated.add(path)
+    if len(generated) == len(entries):  # a folder of nothing else was made on purpose
+        return entries, skipped
+    reason = "written by `cosmos sample`, `plot` or `check`; to train on it, give it a caption"
+    return [entry for entry in entries if entry.path not in generated], skipped + [
+        Skipped(p, reason) for p in generated
+    ]
 
 
 def _read_media(location: str) -> Record:
     with Source(location) as source:
         info = probe_source(source)
-        return [info.kind, info.frames, info.width, info.height, info.fps, content_digest(source)]
+        return [info.kind, info.frames, info.width, info.height, info.fps, content_digest(source), is_marked(source)]
 
 
-def _current_records(
-    root: str, readers: dict[str, Callable[[str], Record]], stamps: dict[str, str]
-) -> dict[str, Record]:
-    """A record for each file: from the cache where its stamp still matches, otherwise by reading it."""
-    cached = _load_cache(root, "files")
-    records = {path: record for path in readers if (record := cached.get(path)) and record[0] == stamps[path]}
-    stale = [path for path in readers if path not in records]
-    if not stale:
-        return records
-
-    def read(path: str) -> Record:
-        return _read_record(f"{root}/{path}", readers[path], stamps[path])
-
-    threads = min(os.cpu_count() or 1, 8) if storage.is_local(root) else _REMOTE_THREADS
-    reported = time.monotonic()
-    try:
-        with ThreadPoolExecutor(threads) as pool:
-            for start in range(0, len(stale), _FILES_PER_ROUND):
-                paths = stale[start : start + _FILES_PER_ROUND]
-                for done, (path, record) in enumerate(zip(paths, pool.map(read, paths), strict=True), start + 1):
-                    records[path] = record
-                    if time.monotonic() - reported > _PROGRESS_SECONDS:
-                        reported = time.monotonic()
-                        log.info(f"Indexing {printable(root)}: {done:,} of {len(stale):,} new files")
-    finally:  # an interrupted scan keeps its work
-        _save_cache(root, "files", records)
-    return records
-
-
-def _read_record(location: str, reader: Callable[[str], Record], stamp: str) -> Record:
-    pauses = iter(_REMOTE_PAUSES)
-    while True:
-        try:
-            return [stamp, "", *reader(location)]
-        except UnavailableFile as error:
-            if storage.is_local(location) or isinstance(error.__cause__, FileNotFoundError | PermissionError):
-                return [None, str(error)]  # no stamp, so the next scan tries again
-            if (pause := next(pauses, None)) is None:  # skipping would let an outage change the dataset
-                raise InputError(f"{printable(location)} {error}") from error
-            time.sleep(pause)
-        except UnreadableFile as error:
-            return [stamp, str(error)]
-
-
-def _cache_header(body: bytes, key: str) -> bytes:
-    return json.dumps({"version": FORMAT_VERSION, "key": key, "crc32": zlib.crc32(body)}).encode()
-
-
-def _load_cache(root: str, name: str, key: str = "") -> dict[str, Any]:
-    with suppress(OSError):
-        header, _, body = (storage.cache_dir("index", root) / f"{name}.jsonl").read_bytes().partition(b"\n")
-        if header == _cache_header(body, key):
-            return json.loads(body)
-    return {}
-
-
-def _save_cache(root: str, name: str, content: dict[str, Any], key: str = "") -> None:
-    body = json.dumps(content, separators=(",", ":")).encode()
-    with suppress(OSError):  # without a cache, the next scan is only slower
-        storage.write_bytes(storage.cache_dir("index", root) / f"{name}.jsonl", _cache_header(body, key) + b"\n" + body)
+def _read_caption(column: str | None, location: str) -> Record:
+    notes: list[str] = []
+    return [read_caption(location, notes.append, column), notes]

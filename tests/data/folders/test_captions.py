@@ -8,12 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_cosmos.data.folders.captions import MAX_CAPTION_CHARACTERS, read_caption, read_metadata
-from lightning_cosmos.errors import InputError, printable
+from lightning_cosmos.data.folders.captions import MAX_CAPTION_CHARACTERS, read_caption
+from lightning_cosmos.data.folders.names import CaptionChoice
+from lightning_cosmos.data.folders.tables import read_table
+from lightning_cosmos.errors import InputError, printable, require
 from lightning_cosmos.storage.reading import UnreadableFile, decode_text
 
 CAPTION = "A café’s “robot”, 5 €; it waves"
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 characters = st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\n\xa0\ufeff")
 caption_lines = st.text(characters | st.sampled_from(',;"\t')).map(lambda line: normalize("NFC", line).strip())
 captions = st.lists(caption_lines, max_size=3).map(lambda lines: "\n".join(lines).strip())
@@ -25,7 +27,9 @@ def read(tmp_path_factory):
 
     def read(name, content):
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return [(row.file_name, row.caption) for row in read_metadata(folder / name)]
+        table = read_table(str(folder / name), name, CaptionChoice())
+        require(not table.problem, f"{name}: {table.problem}")
+        return [(row.file_name, row.caption) for row in table.rows]
 
     return read
 
@@ -33,18 +37,18 @@ def read(tmp_path_factory):
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_every_encoding_gives_the_same_caption(tmp_path, read, encoding):
     (tmp_path / "a.txt").write_bytes(f"{CAPTION}\r\nTwice.\r\n".encode(encoding))
-    assert read_caption(tmp_path / "a.txt") == f"{CAPTION}\nTwice."
+    assert read_caption(tmp_path / "a.txt", print) == f"{CAPTION}\nTwice."
     assert read("metadata.csv", f'file_name,text\r\né.mp4,"{CAPTION}"\r\n'.encode(encoding)) == [("é.mp4", CAPTION)]
 
 
 def test_invisible_differences_are_removed(tmp_path):
     (tmp_path / "a.txt").write_bytes("A\xa0cafe\u0301 \rTwice".encode())
-    assert read_caption(tmp_path / "a.txt") == "A café\nTwice"
+    assert read_caption(tmp_path / "a.txt", print) == "A café\nTwice"
 
 
 @given(captions, st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
 def test_any_text_survives_encoding(text, encoding):
-    assert decode_text(text.encode(encoding)) == text
+    assert decode_text(text.encode(encoding), pytest.fail) == text
 
 
 @given(st.text(st.characters()))
@@ -60,13 +64,17 @@ def test_printable_leaves_no_control_characters(text):
         (b"x" * 1_000_000, "1,000,000 bytes is over the limit"),
         (b"a dog runs\0.", "save it as UTF-8"),
         (b"{\\rtf1\\ansi a dog}", "plain text"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 16\n", "git lfs pull"),
+        ("a café\nit".encode() + b"\x92s open", "line 2 has a byte from another encoding"),
+        ("a café".encode("utf-8-sig") + b" \xe9\xe9 \xe9\xe9", "save it as UTF-8"),
+        ("a café".encode("utf-16")[:-1], "save it as UTF-8"),
     ],
-    ids=["long", "huge", "binary", "rich"],
+    ids=["long", "huge", "binary", "rich", "pointer", "mixed", "marked", "cut"],
 )
 def test_unusable_captions(tmp_path, content, reason):
     (tmp_path / "a.txt").write_bytes(content)
     with pytest.raises(UnreadableFile, match=reason):
-        read_caption(tmp_path / "a.txt")
+        read_caption(tmp_path / "a.txt", print)
 
 
 @pytest.mark.parametrize(
@@ -97,14 +105,25 @@ def test_any_captions_survive_csv_and_jsonl(read, texts, delimiter, escaped):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("metadata.csv", "video,label\na.mp4,dog\n", "no header row with file_name"),
+        ("metadata.csv", "video,label\na.mp4,dog\n", "no known name for a caption among `video`, `label`"),
+        ("metadata.csv", "a.mp4,a dog\nb.mp4,a cat\n", "no header row"),
+        ("metadata.csv", "left,right,text\na.mp4,b.mp4,dog\n", "no single column .* `left`, .*--data.file_column"),
         ("metadata.csv", "file_name,text\na.mp4,a dog, running\n", "line 2 has more cells"),
         ("metadata.csv", 'file_name,text\na.mp4,"two\nlines"\nb.mp4,"open\nc.mp4,cat\n', "line 4 is not valid CSV"),
         ("metadata.csv", "file_name,text\n,a dog\n", "line 2 has no file_name"),
-        ("metadata.jsonl", '{"file_name": "a.mp4", "text": "dog"}\n{"file_name"\n', "line 2 is not a JSON object"),
-        ("metadata.jsonl", "[" * 100_000, "line 1 is not a JSON object"),
-        ("metadata.jsonl", '{"file_name": "a.mp4", "text": ["dog"]}', "line 1 .* not a string"),
-        ("metadata.jsonl", '{"file_name": "a.mp4", "label": "dog"}', "no line has a caption"),
+        ("metadata.jsonl", '{"path": "a.mp4", "text": "dog"}\n{"path"\n', "line 2, column 8 .*Expecting ':'"),
+        ("metadata.jsonl", '\n  {"path": "a.mp4", "text": "dog",}', r"line 2, column 3[45] .*\(a trailing comma"),
+        ("metadata.jsonl", '{"path": "a.mp4", "text": "dog"},\n', r"line 1, column 33 .*\(a trailing comma"),
+        ("metadata.jsonl", "{'path': 'a.mp4'}", "line 1, column 2 .*double quotes"),
+        ("metadata.jsonl", '{"path": "a.mp4", "text": "dog"}\n"b.mp4"', "line 2 is not a JSON object"),
+        ("metadata.json", '[\n{"path": "a.mp4", "text": "dog"},\n]', r"line [23], column .*\(a trailing comma"),
+        ("metadata.jsonl", "[" * 100_000, "the JSON from line 1 is too deep"),
+        ("metadata.jsonl", '{"file_name": "a.mp4", "text": 7}', "line 1 .* not a string"),
+        (
+            "metadata.jsonl",
+            '{"file_name": "a.mp4", "label": "dog"}',
+            "no known .*`label`; .*--data.caption_column",
+        ),
     ],
     ids=lambda value: value[:20],
 )
@@ -130,16 +149,31 @@ def test_any_bytes_give_rows_or_an_input_error(read, start, rest):
         "一只红色的风筝在天空中升起".encode("gbk"),
         "赤い凧が空に上がる".encode("cp932"),
         "Красный змей поднимается в небо".encode("cp1251"),
-        "a red kite".encode("utf-16-le"),
     ],
-    ids=["gbk", "cp932", "cp1251", "unmarked utf-16"],
+    ids=["gbk", "cp932", "cp1251"],
 )
 def test_other_encodings_are_refused(tmp_path, content):
     (tmp_path / "a.txt").write_bytes(content)
     with pytest.raises(UnreadableFile, match="save it as UTF-8"):
-        read_caption(tmp_path / "a.txt")
+        read_caption(tmp_path / "a.txt", print)
 
 
-def test_short_texts_that_could_pass_for_another_encoding():
-    assert [decode_text(text.encode()) for text in ("×a ", "°kite ", "20 °C")] == ["×a ", "°kite ", "20 °C"]
-    assert decode_text("l'été à Noël".encode("cp1252")) == "l'été à Noël"
+@pytest.mark.parametrize("text", ["×a ", "°kite ", "20 °C", "5 €", "™", "“A” — “B”", "l'été à Noël", "«\xa0été\xa0»"])
+def test_short_texts_that_could_pass_for_another_encoding(text):
+    notes = []
+    assert decode_text(text.encode(), pytest.fail) == decode_text(text.encode("cp1252"), notes.append) == text
+    assert len(notes) == 1 and "read as cp1252" in notes[0]
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "koi8-r", "gbk", "big5", "cp932", "euc-kr", "cp1250", "mac-roman"])
+def test_no_legacy_text_is_garbled_without_a_word(encoding):
+    texts = ["кот", "Да", "a red кот", "风筝", "風箏", "カタカナ", "고양이", "żółw", "café"]
+    encoded = [data for text in texts if b"?" not in (data := text.encode(encoding, "replace"))]
+    assert encoded
+    for data in encoded:
+        said = []
+        try:
+            decode_text(data, said.append)
+        except UnreadableFile as error:
+            said.append(str(error))
+        assert "as UTF-8" in said[0]

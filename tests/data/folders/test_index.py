@@ -1,5 +1,6 @@
 import hashlib
 import shutil
+import subprocess
 import sys
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ import pytest
 import s3fs
 
 from lightning_cosmos import storage
-from lightning_cosmos.data.folders import index
+from lightning_cosmos.data.folders import index, records
 from lightning_cosmos.data.folders.index import Entry, scan
 from lightning_cosmos.errors import InputError
 from lightning_cosmos.storage.reading import UnavailableFile
@@ -129,7 +130,10 @@ def test_short_clips_are_skipped_but_images_are_not(root):
     assert len(scan(root, num_frames=10).usable) == len(scan(root, num_frames=5, fps=10).usable) == 2
     found = scan(root, num_frames=6, fps=10)
     assert [entry.path for entry in found.usable] == ["b.png"]
-    assert "5 frames at 10 fps, and 6 are needed" in dict(found.skipped)["videos/a.mp4"]
+    assert dict(found.skipped)["videos/a.mp4"] == (
+        "too short: 5 frames at 10 fps (the file has 10 at 20 fps), and 6 are needed; lower --data.num_frames, raise "
+        "--data.fps or use a longer clip"
+    )
 
 
 def test_a_folder_with_nothing_usable_says_why(tmp_path):
@@ -177,7 +181,7 @@ def test_a_damaged_or_unwritable_cache_is_no_error(root, monkeypatch):
 
 
 def test_a_file_that_could_not_be_opened_is_tried_again(root, monkeypatch):
-    def denied(location):
+    def denied(*arguments):
         raise UnavailableFile("permission denied")
 
     fill(root, {"plain.png": None})
@@ -200,7 +204,7 @@ def test_simultaneous_scans_agree(root):
 
 
 def test_an_interrupted_scan_keeps_its_work(root, opened, monkeypatch):
-    def interrupt(location):
+    def interrupt(*arguments):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -222,7 +226,7 @@ def test_copies_and_s3_give_the_same_index(root, tmp_path, bucket, opened):
     storage.write_bytes(f"{bucket}/set/b.txt", b"a PHOTO")
     opened.clear()
     assert scan(f"{bucket}/set").usable[0].caption == "a PHOTO"
-    assert opened == ["metadata.csv", "b.txt"]  # a table is read whenever anything has changed
+    assert set(opened) == {"metadata.csv", "b.txt"}  # a table is read whenever anything has changed
 
 
 def test_an_outage_is_retried_and_never_shrinks_the_dataset(root, bucket, monkeypatch):
@@ -235,7 +239,29 @@ def test_an_outage_is_retried_and_never_shrinks_the_dataset(root, bucket, monkey
         return read(location)
 
     monkeypatch.setattr(index, "_read_media", flaky)
-    monkeypatch.setattr(index, "_REMOTE_PAUSES", (0, 0))
+    monkeypatch.setattr(records, "_REMOTE_PAUSES", (0, 0))
     with pytest.raises(InputError, match="b.png timed out"):
         scan(bucket)
     assert len(scan(bucket).usable) == 1
+
+
+@pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGKILL", -9)])
+def test_a_scan_that_is_ended_by_a_signal_keeps_its_work(root, opened, name, status):
+    script = f"""
+import os, signal, sys, time
+from lightning_cosmos.data.folders import index, records
+os.cpu_count = lambda: 1
+if signal.{name} == signal.SIGKILL:
+    records._SAVE_SECONDS = 0
+def stop(*arguments):
+    while records._SAVE_SECONDS == 0 and len(records.load_cache(sys.argv[1], "files")) < 3:
+        time.sleep(0.01)
+    os.kill(os.getpid(), signal.{name})
+    raise records.UnavailableFile("stopped")
+index.read_caption = stop
+index.scan(sys.argv[1])
+"""
+    assert subprocess.run([sys.executable, "-c", script, str(root)]).returncode == status
+    opened.clear()
+    scan(root)
+    assert sorted(opened) == ["a.txt", "b.txt"]

@@ -1,0 +1,118 @@
+"""Which clip or image a table's row means."""
+
+import bisect
+import posixpath
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lightning_cosmos.data.folders import names
+
+_QUOTES = "\"'“”‘’"
+_ABSOLUTE = re.compile(r"/|~|\.\./|\w+:/")  # or otherwise rooted where we cannot know
+
+
+def match_key(path: str) -> str:
+    """macOS stores accents decomposed, and editors write them composed."""
+    return unicodedata.normalize("NFC", path).replace("\xa0", " ")
+
+
+def under(folder: str, paths: Sequence[str]) -> Sequence[str]:
+    """Of sorted paths, those in this folder and below."""
+    return paths[bisect.bisect_left(paths, folder) : bisect.bisect_left(paths, f"{folder}\U0010ffff")]
+
+
+class Match(NamedTuple):
+    media: str | None
+    problem: str = ""
+    parts: int = 0  # how much of the path agrees
+
+
+_MISSING = Match(None, "there is no such clip or image; correct the name")
+
+
+class Matcher:
+    def __init__(self, root: str, media: Sequence[str]) -> None:
+        """`media` is sorted."""
+        self._root, self._media = root, media
+        self._folded: dict[str, list[str]] = {}
+        self._endings: dict[str, dict[str, list[str]]] = {}
+        self._folder_names: set[str] = set()
+
+    def scope(self, table: str) -> str:
+        """The folder that a table speaks of: its own, or the nearest above it that holds any clip or image."""
+        folder = names.folder_of(table)
+        while folder and not under(folder, self._media):
+            folder = names.folder_of(folder[:-1])
+        return folder
+
+    def match(self, table: str, file_names: Sequence[str]) -> list[Match]:
+        """An exact path wins. Other rows get the one file whose path ends as theirs does, if no row has it already."""
+        if not self._folded:
+            for path in self._media:
+                self._folded.setdefault(match_key(path).lower(), []).append(path)
+            self._folder_names = {name for path in self._folded for name in path.split("/")[:-1]}
+        folder, scope = names.folder_of(table), self.scope(table)
+        exact = {name: self._exact(folder, name) or self._exact(folder, name.strip(_QUOTES)) for name in file_names}
+        taken = set(exact.values())
+        loose = {name: self._by_ending(scope, name) for name, media in exact.items() if media is None}
+        claims: dict[tuple[str | None, int], set[str]] = {}
+        best: dict[str | None, int] = {}
+        for name, (media, _, parts) in loose.items():
+            claims.setdefault((media, parts), set()).add(_folded_path(name))
+            best[media] = max(parts, best.get(media, 0))
+        for name, (media, _, parts) in loose.items():
+            if media is not None and (media in taken or parts < best[media]):
+                loose[name] = _MISSING
+            elif media is not None and len(claims[media, parts]) > 1:
+                loose[name] = Match(None, f"another row could mean {media} too; give each its path in the folder")
+        return [loose.get(name) or Match(exact[name]) for name in file_names]
+
+    def _exact(self, folder: str, file_name: str) -> str | None:
+        name = file_name.replace("\\", "/")
+        candidates = [folder + inside + name for inside in ("", *(f"{home}/" for home in names.MEDIA_FOLDERS))]
+        for candidate in (*candidates, name.removeprefix(f"{self._root}/")):
+            if "./" in candidate or "//" in candidate:
+                candidate = posixpath.normpath(candidate)
+            key = match_key(candidate)
+            matches = self._folded.get(key.lower(), [])  # Windows and macOS ignore case
+            if len(matches) > 1:
+                matches = [path for path in matches if match_key(path) == key]
+            if matches:
+                return matches[0]
+        return None
+
+    def _by_ending(self, scope: str, file_name: str) -> Match:
+        endings, path = self._endings_in(scope), _folded_path(file_name)
+        parts = path.split("/")
+        for start in range(len(parts)):
+            ending = "/".join(parts[start:])
+            whole = endings.get(f"/{ending}")
+            if not (files := whole or endings.get(ending)):
+                continue
+            if len(files) > 1:
+                return Match(None, f"that could be {' or '.join(files[:3])}; give its path in the folder")
+            # What the row has above the ending must be where the folder once was, not another folder of this one.
+            above = parts[start - 1]
+            is_outside = above not in self._folder_names or (whole and above == names.base_name(scope[:-1]).lower())
+            if start and not (is_outside and (whole or _ABSOLUTE.match(path))):
+                return Match(None, f"the only file of that name is {files[0]}; correct the path")
+            return Match(files[0], parts=len(parts) - start)
+        return _MISSING
+
+    def _endings_in(self, scope: str) -> dict[str, list[str]]:
+        """The files by each ending of their paths, with and without the extension. A whole path starts with a slash."""
+        if scope not in self._endings:
+            endings = self._endings[scope] = {}
+            for path in under(scope, self._media):
+                parts = ["", *match_key(path[len(scope) :]).lower().split("/")]
+                for start in range(len(parts)):
+                    ending = "/".join(parts[start:])
+                    for key in (ending, ending.rpartition(".")[0]):
+                        endings.setdefault(key, []).append(path)
+        return self._endings[scope]
+
+
+def _folded_path(file_name: str) -> str:
+    return posixpath.normpath(match_key(file_name.strip(_QUOTES).strip()).replace("\\", "/").lower())
