@@ -11,7 +11,7 @@ model:
     init_args: {meta_init: true} # the other defaults are this model
   objective:
     class_path: lightning_cosmos.diffusion.EDM
-    init_args:
+    init_args: # NVIDIA's pre-training; to fine-tune a released model, use predict2_2b_full
       scaling: rectified_flow
       sigma_data: 1.0
       p_mean: 1.3862943611198906 # ln 4

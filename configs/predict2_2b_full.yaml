@@ -11,11 +11,11 @@ model:
     init_args:
       scaling: rectified_flow
       sigma_data: 1.0
-      p_mean: 1.3862943611198906 # ln 4
-      p_std: 1.2
+      p_mean: 0.0
+      p_std: 1.0
       high_sigma_strategy: log_uniform
-      sigma_min: 0.01
-      sigma_max: 200.0
+      sigma_min: 0.002
+      sigma_max: 80.0
   tokenizer:
     class_path: lightning_cosmos.networks.WanTokenizer
   text_encoder:
@@ -32,7 +32,8 @@ model:
   activation_checkpointing: selective
 data:
   num_frames: 93
-  height: 432
+  fps: 16
+  height: 432 # less than the 704 x 1280 that the model was trained at, to save memory and time
   width: 768
   batch_size: 1
   num_workers: 4

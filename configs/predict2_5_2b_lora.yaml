@@ -23,7 +23,8 @@ model:
   activation_checkpointing: true
 data:
   num_frames: 93
-  height: 432
+  fps: 16
+  height: 432 # less than the 704 x 1280 that the model was trained at, to save memory and time
   width: 768
   batch_size: 1
   num_workers: 4

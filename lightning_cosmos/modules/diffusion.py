@@ -28,6 +28,8 @@ class DiffusionModule(Generation):
         conditioning: Given frames and dropout in training.
         pretrained: Released weights to start from: a diffusers folder, a Hugging Face id, or NVIDIA's `.pt`.
         pretrained_ema: In a `.pt`, take `net_ema.` (true) or `net.` (false). By default the EMA, if it is there.
+        pretrained_rope_scale: The `rope_scale` of a single file that is neither a released model nor our export.
+        pretrained_lora_alpha: The `lora_alpha` of PEFT adapters in the file, which are merged into it. 0 drops them.
         lora: Train adapters only, and any parts of `net` that `pretrained` lacks.
         cuda_graphs: Replay the blocks as CUDA graphs where that is possible. It pays on short clips and on images.
         extra_inputs: Keys of the batch, such as a camera pose, that the network gets as keyword arguments.
@@ -43,6 +45,8 @@ class DiffusionModule(Generation):
         conditioning: Conditioning | None = None,
         pretrained: str | None = None,
         pretrained_ema: bool | None = None,
+        pretrained_rope_scale: tuple[float, float, float] | None = None,
+        pretrained_lora_alpha: float | None = None,
         lora: LoRA | None = None,
         cuda_graphs: bool = False,
         extra_inputs: list[str] | None = None,
@@ -56,6 +60,8 @@ class DiffusionModule(Generation):
         self.conditioning = conditioning or Conditioning()
         self.pretrained = pretrained and str(pretrained)
         self.pretrained_ema = pretrained_ema
+        self.pretrained_rope_scale = pretrained_rope_scale
+        self.pretrained_lora_alpha = pretrained_lora_alpha
         self.lora = lora
         self.cuda_graphs = cuda_graphs
         self.extra_inputs = [extra_inputs] if isinstance(extra_inputs, str) else list(extra_inputs or ())

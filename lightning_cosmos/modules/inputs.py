@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_cosmos import contracts, internals
 from lightning_cosmos.contracts import Batch, derive_seed
+from lightning_cosmos.data.text_rows import check_rows
 from lightning_cosmos.diffusion.conditioning import first_frames
 from lightning_cosmos.errors import InputError, require
 from lightning_cosmos.modules.start_weights import StartWeights
@@ -65,6 +66,8 @@ class BatchInputs(StartWeights):
         latents, given = self._encode(self._clips(batch)), batch.get(contracts.CONDITION_MASK)
         if (text := batch.get(contracts.TEXT_EMBEDDINGS)) is None:
             text = self.embed(batch.get(contracts.CAPTION) or [""] * len(latents))
+        else:
+            check_rows(text)
         if given is None and (count := batch.get(contracts.NUM_CONDITIONAL_FRAMES)) is not None:
             given = first_frames(torch.as_tensor(count).to(self.device).expand(len(latents)), latents.shape[2])
         extra = {name: batch[name] for name in (contracts.PADDING_MASK, *self.extra_inputs) if name in batch}
@@ -79,7 +82,7 @@ class BatchInputs(StartWeights):
     def embed(self, captions: str | Sequence[str] | Tensor) -> Tensor:
         """(B, tokens, width) on the module's device. Embeddings pass through."""
         if isinstance(captions, Tensor):
-            return captions.to(self.device)
+            return check_rows(captions).to(self.device)
         if self.text_encoder is None:
             raise InputError("There is no text encoder and no text embedding. Set `text_encoder`, or give embeddings.")
         return self.text_encoder.encode([captions] if isinstance(captions, str) else captions, self.device)

@@ -1,7 +1,7 @@
 """Low-rank adapters (Hu et al. 2021), with the parameter names that diffusers and peft use."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -27,8 +27,15 @@ class Projection(nn.Linear):
         return project(x, matrix_of([self]), self)
 
 
+def any_wrapped(*layers: nn.Module) -> bool:
+    """By peft, say. Such a layer computes more than its weight does, so it has to be called."""
+    return not all(isinstance(layer, nn.Linear) for layer in layers)
+
+
 def project(x: Tensor, matrix: Matrix, *layers: Projection) -> Tensor:
     """Several equally wide projections of one input, side by side. `matrix` is their weights."""
+    if any_wrapped(*layers):
+        return torch.cat([layer(x) for layer in layers], dim=-1)
     output = matrix.times(x)
     if all(layer.lora_A is None for layer in layers):
         return output
@@ -80,13 +87,17 @@ class LoRA:
 
     def merge(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """A state dict without adapters that computes the same."""
-        merged = {name: tensor for name, tensor in weights.items() if not is_adapter(name)}
-        for name, down in weights.items():
-            if name.endswith(".lora_A.weight"):
-                layer = name.removesuffix(".lora_A.weight")
-                change = weights[f"{layer}.lora_B.weight"].float() @ down.float()
-                merged[f"{layer}.weight"] = weights[f"{layer}.weight"].float() + self.scale * change
-        return merged
+        layers = [name.removesuffix(".lora_A.weight") for name in weights if name.endswith(".lora_A.weight")]
+        return with_adapters_merged(weights, dict.fromkeys(layers, self.scale))
+
+
+def with_adapters_merged(weights: Mapping[str, Tensor], scales: Mapping[str, float]) -> dict[str, Tensor]:
+    """`scales` has one for each adapted layer. In float64, so that the result's fingerprint is every machine's."""
+    merged = {name: tensor for name, tensor in weights.items() if not is_adapter(name)}
+    for layer, scale in scales.items():
+        whole, down, up = (weights[f"{layer}.{part}weight"].double() for part in ("", "lora_A.", "lora_B."))
+        merged[f"{layer}.weight"] = whole.addmm(up, down, alpha=scale).float()
+    return merged
 
 
 def is_adapter(name: str) -> bool:

@@ -1,13 +1,14 @@
 """What the trainer asks of a network."""
 
 import hashlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lightning_cosmos.errors import InputError, listed, log, require
+from lightning_cosmos.networks import state_dicts
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.parallel import sharding
 from lightning_cosmos.storage.recipes import Recorded
@@ -21,6 +22,11 @@ class Pretrained(NamedTuple):
     weights: dict[str, Tensor]
     name_in_file: Callable[[str], str] = str
     widened: Collection[str] = ()  # padded with zeros, for inputs that the release lacks
+    release: str | None = None  # the model that the shapes are of, if the files do not record their settings
+
+    def merged(self, lora_alpha: float | None, source: str) -> "Pretrained":
+        """With any LoRA adapters among the weights added to their layers."""
+        return self._replace(weights=state_dicts.merged(self.weights, lora_alpha, source))
 
     def fingerprint(self) -> str:
         """Of a few values of every tensor, in any format or precision that holds them."""
@@ -65,6 +71,16 @@ class Network(Recorded, nn.Module):
         """Read released files for this network."""
         raise InputError("This network reads no released weights. `pretrained` needs one that does, such as CosmosDiT.")
 
+    def set_rope_scale(self, rope_scale: Sequence[float]) -> None:
+        """Take the module's `pretrained_rope_scale`."""
+        raise InputError("This network has no rope_scale to set. Leave pretrained_rope_scale out.")
+
+    def follow(self, trained: Mapping[str, Any]) -> None:
+        """Runs when a checkpoint loads, with the arguments of the `export_recipe` that it was trained under."""
+
+    def check_settings(self) -> None:
+        """Refuse to run while a setting is unknown, as neither the files, the user nor a checkpoint gave it."""
+
     def write_weights(self, weights: dict[str, Tensor], format: str, place: str) -> None:
         """Write a state dict without adapters as `diffusers` or `nvidia` files."""
         raise InputError(f"{type(self).__name__} has no {format} format. Define its write_weights().")
@@ -99,9 +115,14 @@ class Network(Recorded, nn.Module):
         """Copy this rank's part of each tensor."""
         sharding.fill(self.state_dict(), weights)
 
-    def load_released(self, source: str, ema: bool | None = None) -> Pretrained:
+    def load_released(self, source: str, ema: bool | None = None, lora_alpha: float | None = None) -> Pretrained:
         """Open, check and load released files, and start the parts that they lack."""
-        base = self.open_weights(source, ema)
+        require(
+            not any(".base_layer." in name for name in self.state_dict()),
+            f"The network has peft's adapters already, so {redact(source)} does not fit it. Load the weights with "
+            "from_pretrained, then inject the adapters, and give that network as `net` without `pretrained`.",
+        )
+        base = self.open_weights(source, ema).merged(lora_alpha, source)
         self.check_weights(base.weights, source, base.name_in_file)
         self.load_weights(base.weights)
         added = [name for name in self.added_weights() if name not in base.weights]

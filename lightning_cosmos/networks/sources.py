@@ -59,9 +59,9 @@ def _download(url: str, parts: tuple[str, ...]) -> Path:
         raise InputError(f"{url} does not exist. Check the address and the credentials.")
     folders = [part for part in parts if part in names]
     files = [f"{folder}/{name}" for folder in folders for name in storage.list_names(storage.join(url, folder))]
-    for folder in folders or [""]:  # a leftover index would hide the present weights
-        for old in (target / folder).glob("*.index.json"):
-            if str(old.relative_to(target)) not in (files or names):
+    for folder in folders or [""]:  # a leftover index or plain file would hide the present weights
+        for old in (target / folder).glob("*"):
+            if old.suffix in (".json", ".safetensors") and str(old.relative_to(target)) not in (files or names):
                 old.unlink(missing_ok=True)
     for name in files or names or [""]:
         fs, path = storage.filesystem(storage.join(url, name))

@@ -7,19 +7,25 @@ from lightning.pytorch.cli import instantiate_module
 from torch import Tensor
 
 from lightning_cosmos import storage
+from lightning_cosmos.checkpoints.format import EMA_KEY
 from lightning_cosmos.checkpoints.io import open_weights
 from lightning_cosmos.errors import listed, log, require
 from lightning_cosmos.modules.diffusion import DiffusionModule
-from lightning_cosmos.modules.start_weights import BASE_KEY, EXPORT_KEY, check_base
+from lightning_cosmos.modules.start_weights import BASE_KEY, TRAINED_KEY, check_base, stored_parts
 from lightning_cosmos.networks import Network
 from lightning_cosmos.networks.lora import is_adapter
-from lightning_cosmos.networks.weight_files import LORA_FILE, write_lora, write_safetensors
+from lightning_cosmos.networks.weight_files import DIFFUSERS_STEM, EXTRA_FILE, LORA_FILE, write_lora, write_safetensors
 from lightning_cosmos.parallel import sharding
 from lightning_cosmos.runs.loading import base_source, trained_weights
+from lightning_cosmos.runs.staging import staged
 
 Format = Literal["diffusers", "lora", "nvidia"]
 Precision = Literal["float32", "bfloat16", "float16"]
 _NO_NETWORK = "Only a Network, such as CosmosDiT, can be exported, and this checkpoint describes none."
+_HAS_PEFT = (
+    "This run's network has peft's adapters, whose settings a checkpoint does not record. Inject them as in training, "
+    "load the checkpoint's state_dict, and save them with peft."
+)
 
 # The formats that are one file: the endings that select them, and the name that the file gets inside a folder.
 _FILES = {"lora": ((".safetensors",), LORA_FILE), "nvidia": ((".pt", ".pth"), "model.pt")}
@@ -64,8 +70,7 @@ def export_run(
 
 def _write(checkpoint: dict[str, Any], place: str, layout: str, dtype: torch.dtype, ema: bool, pretrained: Any) -> None:
     """From the stored tensors, so that no class of the user's has to be here."""
-    stored = checkpoint.get("hyper_parameters", {})
-    parts = checkpoint.get(EXPORT_KEY) or {name: stored.get(name) for name in ("net", "lora", "pretrained_ema")}
+    stored, parts = checkpoint.get("hyper_parameters", {}), stored_parts(checkpoint)
     require(parts["net"], _NO_NETWORK)
     with torch.device("meta"):  # it only says how to read and write files
         module: Any = instantiate_module(DiffusionModule, parts)
@@ -74,28 +79,47 @@ def _write(checkpoint: dict[str, Any], place: str, layout: str, dtype: torch.dty
     require(lora or layout != "lora", "This run has no adapters. Use --format diffusers or nvidia.")
     trained = {name: sharding.local_part(weight, None) for name, weight in trained_weights(checkpoint, ema).items()}
     weights = {name.removeprefix("net."): trained.pop(name) for name in list(trained) if name.startswith("net.")}
-    source = base_source(checkpoint, pretrained)
+    require(not any(".base_layer." in name for name in weights), _HAS_PEFT)
+    source, known = base_source(checkpoint, pretrained), net.state_dict().keys()
     if layout == "lora":
-        trained |= {f"net.{name}": weights[name] for name in weights if source and not is_adapter(name)}
+        changed = {*checkpoint.get(TRAINED_KEY, ()), *checkpoint.get(EMA_KEY, ())}
+        others = [name for name in weights if source or name not in known or f"net.{name}" in changed]
+        trained |= {f"net.{name}": weights[name] for name in others if not is_adapter(name)}
+    notes = {"base_model": storage.redact(source or "")} | ({"extra": EXTRA_FILE} if trained else {})
     if source:
-        base = net.open_weights(source, module.pretrained_ema)
-        check_base(base.fingerprint(), checkpoint[BASE_KEY])
+        at_base = storage.normalize(source) in (place, place.removesuffix("/transformer"))
+        require(not at_base, f"{place} is the base that this run's checkpoints need. Choose another place.")
+        base = net.open_weights(source, module.pretrained_ema).merged(module.pretrained_lora_alpha, source)
+        notes["base_fingerprint"] = base.fingerprint()
+        check_base(notes["base_fingerprint"], checkpoint[BASE_KEY])
         weights = base.weights | weights
-    known = net.state_dict().keys()
     net.check_weights({k: v for k, v in weights.items() if k in known and not is_adapter(k)}, "this checkpoint")
 
     def cast(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         return {k: t.to(dtype if t.is_floating_point() else t.dtype, copy=True) for k, t in tensors.items()}
 
-    if layout == "lora":
-        write_lora(cast({k: v for k, v in weights.items() if is_adapter(k)}), lora, place, storage.redact(source or ""))
-    else:
-        net.write_weights(cast(lora.merge(weights) if lora else weights), layout, place)
-    beside = f"{place}.extra.safetensors" if layout in _FILES else storage.join(place, "extra.safetensors")
-    storage.remove(beside)  # an earlier export's
+    folder, file = (storage.parent(place), storage.name(place)) if layout in _FILES else (place, "")
+    marker, extra = (file, f"{file}.{EXTRA_FILE}") if file else ("config.json", EXTRA_FILE)
+
+    def is_earlier(name: str) -> bool:
+        return name in (marker, extra) or (not file and name.startswith(DIFFUSERS_STEM))
+
+    with staged(folder, marker, is_earlier) as stage:
+        if trained:
+            write_safetensors(cast(trained), storage.join(stage, extra))
+        target = storage.join(stage, file) if file else stage
+        if layout == "lora":
+            write_lora(cast({k: v for k, v in weights.items() if is_adapter(k)}), lora, target, **notes)
+        else:
+            net.write_weights(cast(lora.merge(weights) if lora else weights), layout, target)
     if trained:
-        write_safetensors(cast(trained), beside)
-        log.warning(f"the {layout} format has no place for {listed(trained)}. They are in {storage.redact(beside)}.")
+        beside = storage.redact(storage.join(folder, extra))
+        log.warning(f"the {layout} format has no place for {listed(trained)}. They are in {beside}.")
+    if layout == "lora" and not source:
+        log.warning(
+            "this export leaves out the frozen weights that the adapters were trained on, and the run names no "
+            "`pretrained` model that holds them. --format diffusers or nvidia writes all weights."
+        )
     added = sorted(weights.keys() - known)
     if added or (stored.get("net") or parts["net"])["class_path"] != parts["net"]["class_path"]:
         unused = f", and will not use {listed(added)}" if added else ""

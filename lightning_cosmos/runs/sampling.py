@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_cosmos import contracts, storage
 from lightning_cosmos.checkpoints.io import open_weights
 from lightning_cosmos.data.folders.embeddings import read_embedding
+from lightning_cosmos.data.text_rows import with_rows
 from lightning_cosmos.errors import InputError, log, require
 from lightning_cosmos.media.frames import probe, read_frames
 from lightning_cosmos.media.writing import OUTPUT_MARK, SUFFIXES, encode_media
@@ -84,7 +85,7 @@ def _text(module: DiffusionModule, caption: str | None, embedding_file: str | No
         require(caption is None or module.text_encoder, "This run has no text encoder. Give the text in --embedding.")
         return None if caption is None else module.embed(caption)
     with _naming(embedding_file):
-        return contracts.pad_text(torch.tensor(read_embedding(embedding_file)), length)[None]
+        return with_rows(torch.tensor(read_embedding(embedding_file)), length)[None]
 
 
 @contextmanager

@@ -24,6 +24,7 @@ from lightning_cosmos.modules import CosmosModule
 from lightning_cosmos.modules.base import DEFAULT_OPTIMIZER
 from lightning_cosmos.runs import parse_errors
 from lightning_cosmos.runs.arguments import as_option, with_checked_configs
+from lightning_cosmos.runs.corrected_configs import with_values_kept
 from lightning_cosmos.runs.trainer import RunRecord, RunTrainer
 
 # The standard set, by option name, in the order that they run. `--NAME null` turns one off.
@@ -107,7 +108,9 @@ class CosmosCLI(LightningCLI):
                 if 'Parser key "optimizer"' not in str(error):
                     raise
                 # Settings for an optimizer that no config has named are meant for the default one.
-                super().parse_arguments(parser, [as_option("model.optimizer", DEFAULT_OPTIMIZER), *args])
+                super().parse_arguments(parser, args := [as_option("model.optimizer", DEFAULT_OPTIMIZER), *args])
+            if kept := with_values_kept(args, self.config.trainer.default_root_dir):
+                super().parse_arguments(parser, kept)
         except argparse.ArgumentError as error:
             raise InputError(parse_errors.explain(str(error), parser.get_defaults().keys())) from error
 

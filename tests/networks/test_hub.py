@@ -77,7 +77,8 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("source", "seed"), [("acme/open", 0), ("acme/open@a/branch", 0), ("acme/open/model.pt", 1)])
 def test_only_the_transformer_is_downloaded(hub, source, seed):
-    assert torch.equal(CosmosDiT.from_pretrained(source).proj_out.weight, transformer(seed).proj_out.weight)
+    net = CosmosDiT.from_pretrained(source, rope_scale=(1, 3, 3))
+    assert torch.equal(net.proj_out.weight, transformer(seed).proj_out.weight)
     assert not [path for path in hub.requests if "/vae/" in path or "/text_encoder/" in path]
     assert any("a/branch" in path for path in hub.requests) == ("@" in source)
 

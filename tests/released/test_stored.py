@@ -15,7 +15,7 @@ from lightning_cosmos.checkpoints import load_checkpoint
 from lightning_cosmos.cli.main import main
 from lightning_cosmos.loggers import load_metrics
 from lightning_cosmos.modules import DiffusionModule, export_run, load_module
-from lightning_cosmos.networks import CosmosDiT
+from lightning_cosmos.networks import CosmosDiT, LoRA
 from tests.commands import column
 from tests.released.freeze import DRAW, HALFWAY, RUNS, STEPS, cosmos, network_inputs, options
 
@@ -77,6 +77,14 @@ def test_a_run_draws_the_same_clips(name):
 def test_an_export_opens(export):
     net = CosmosDiT.from_pretrained(str(RELEASE / "exports" / export))
     torch.testing.assert_close(net(*network_inputs()), OUTPUTS["flow.prediction"], rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("start", ["lora", "exports/adapters.safetensors"])
+def test_its_adapters_start_a_branch_with_another_alpha(start):
+    base, lora = str(RELEASE / "exports/diffusers"), LoRA(rank=2, alpha=32)
+    module = DiffusionModule(pretrained=base, lora=lora, init_from=str(RELEASE / start), init_from_ema=start == "lora")
+    module.configure_model()
+    torch.testing.assert_close(module.net(*network_inputs()), OUTPUTS["lora.prediction"], rtol=0, atol=1e-5)
 
 
 def test_a_run_exports_what_it_exported(tmp_path):

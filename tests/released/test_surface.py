@@ -2,14 +2,28 @@
 
 import json
 import pkgutil
+import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 from jsonargparse import ArgumentParser
 
+from lightning_cosmos.runs.arguments import with_checked_configs
+from lightning_cosmos.runs.corrected_configs import with_values_kept
 from tests.released import surface
 
 RELEASED = json.loads((Path(__file__).parent / "3560f29/surface.json").read_text())
+# Values that gave wrong results with the released models, and what they are instead.
+FRAME_RATE = {"data.init_args.fps": 16}
+NOISE = {"p_mean": 0.0, "p_std": 1.0, "sigma_min": 0.002, "sigma_max": 80.0}
+PREDICT2 = {f"model.init_args.objective.init_args.{name}": value for name, value in NOISE.items()} | FRAME_RATE
+CORRECTED = {
+    "predict2_2b_lora": PREDICT2,
+    "predict2_2b_full": PREDICT2,
+    "predict2_14b_fsdp": PREDICT2,
+    "predict2_5_2b_lora": FRAME_RATE,
+}
 
 
 def assert_takes_the_old_calls(old, new):
@@ -49,4 +63,15 @@ def test_a_command_keeps_its_flags(command):
 @pytest.mark.parametrize("name", RELEASED["configs"])
 def test_a_shipped_config_keeps_every_option_and_its_value(name):
     old, new = RELEASED["configs"][name], surface.config_values(name)
-    assert {key: new.get(key, "is gone") for key in old} == old
+    assert {key: new.get(key, "is gone") for key in old} == old | CORRECTED.get(name, {})
+
+
+@pytest.mark.parametrize("name", CORRECTED)
+def test_a_run_that_started_with_a_corrected_config_keeps_its_values(name, tmp_path):
+    old = {key.replace("init_args.", ""): value for key, value in RELEASED["configs"][name].items()}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(old))
+    args = with_checked_configs([f"--config={name}", "--data.fps=24"])
+    assert with_values_kept(args, str(tmp_path)) is None  # it has trained nothing yet
+    shutil.copytree(Path(__file__).parent / "3560f29/lora/checkpoints", tmp_path / "checkpoints")
+    kept = [f"--{key}={json.dumps(old[key])}" for key in (key.replace("init_args.", "") for key in CORRECTED[name])]
+    assert with_values_kept(args, str(tmp_path)) == [args[0], *kept, "--data.fps=24"]

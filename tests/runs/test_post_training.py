@@ -20,6 +20,7 @@ from lightning_cosmos.modules import DiffusionModule, export_run, load_module
 from lightning_cosmos.networks import CosmosDiT, LoRA
 from tests import commands, tiny_models
 from tests.post_training import cosmos, fit, flags, losses, refusal, write_footage
+from tests.released.test_surface import CORRECTED, RELEASED
 from tests.tiny_models import call_diffusers, without_torchvision, write_pipeline
 
 CONFIGS = {"lora": "predict2_2b_lora", "full": "predict2_2b_full"}
@@ -79,7 +80,7 @@ def test_nvidia_layout(world, tmp_path, kind):
     file, net = tmp_path / "model.pt", trained(world.runs[kind], kind)
     cosmos("export", world.runs[kind], file)
     expected = tiny_models.native_state(tiny_models.transformer())
-    assert torch.load(file, weights_only=True).keys() == {name for name in expected if name.endswith(".weight")}
+    assert torch.load(file, weights_only=True).keys() == {k for k in expected if "weight" in k or "pos_emb" in k}
     config = str(world.base / "transformer")
     assert_same_output(CosmosTransformer3DModel.from_single_file(str(file), config=config, local_files_only=True), net)
     assert CosmosDiT.from_pretrained(file).config == net.config
@@ -109,7 +110,7 @@ def test_export_from_and_to_s3(world, bucket):
 def test_export_precision_and_refusals(world, tmp_path, capsys):
     run, out = world.runs["full"], tmp_path / "half.pt"
     cosmos("export", run, out, "--dtype=bfloat16")
-    assert {tensor.dtype for tensor in torch.load(out).values()} == {torch.bfloat16}
+    assert {tensor.dtype for name, tensor in torch.load(out).items() if name.endswith(".weight")} == {torch.bfloat16}
     assert "--overwrite" in refusal(capsys, "export", run, out)
     assert "has no adapters" in refusal(capsys, "export", run, tmp_path / "a.safetensors")
     assert "no checkpoint" in refusal(capsys, "export", tmp_path / "typo", tmp_path / "out")
@@ -152,6 +153,23 @@ def test_lora_resumes_exactly_on_its_own_base_wherever_that_is(world, tmp_path, 
     assert_same_output(load_module(run, pretrained=str(tmp_path / "again")).net, trained(run, "lora"))
 
 
+def test_a_run_from_before_the_configs_were_corrected_resumes_with_its_own_values(world, tmp_path, capsys):
+    released = RELEASED["configs"]["predict2_2b_lora"]
+    earlier = [
+        f"--{key.replace('init_args.', '')}={json.dumps(released[key])}" for key in CORRECTED["predict2_2b_lora"]
+    ]
+    options = flags(world.base, world.root, model=LORA)
+    unbroken, run = fit(tmp_path / "unbroken", [*options, *earlier]), tmp_path / "run"
+    fit(run, [*options, *earlier, "--trainer.max_steps=2"])
+    assert "keeps them" not in capsys.readouterr().out
+    fit(run, options)
+    assert "keeps them" in capsys.readouterr().out
+    assert commands.column(run, "train/loss") == commands.column(unbroken, "train/loss")
+    assert commands.column(run, "train/loss") != commands.column(world.runs["lora"], "train/loss")
+    fit(run, [*options, "--model.objective.sigma_max=80", "--trainer.max_steps=5"])
+    assert (load_module(run).objective.sigma_max, load_module(run).objective.p_std) == (80, 1.2)
+
+
 def test_encoders_follow_a_moved_base(world, tmp_path):
     copy = str(shutil.copytree(world.base, tmp_path / "copy"))
     for run in world.runs.values():
@@ -162,7 +180,7 @@ def test_encoders_follow_a_moved_base(world, tmp_path):
 def test_training_from_an_nvidia_file_equals_that_from_the_folder(world, tmp_path):
     file = tiny_models.write_native(tmp_path / "model.pt", tiny_models.transformer(), tiny_models.transformer(1))
     options = [f"--model.{name}.source={world.base}" for name in ("tokenizer", "text_encoder")]
-    options += [f"--model.pretrained={file}", "--model.pretrained_ema=false"]
+    options += [f"--model.pretrained={file}", "--model.pretrained_ema=false", "--model.pretrained_rope_scale=[1,3,3]"]
     run = fit(tmp_path / "run", world.flags("lora", *options))
     assert torch.equal(losses(run), losses(world.runs["lora"]))
     assert_same_output(load_module(run).net, trained(run, "lora"))

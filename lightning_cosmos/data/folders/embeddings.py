@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_cosmos.data.text_rows import row_fault
 from lightning_cosmos.errors import explained
 from lightning_cosmos.storage import Location
 from lightning_cosmos.storage.reading import UnreadableFile, read_whole
@@ -36,6 +37,8 @@ def read_embedding(location: Location) -> np.ndarray:
         array = np.require(array, np.float16 if array.itemsize == 2 else np.float32, ["C", "W", "A"])
     if not np.isfinite(array).all():
         raise UnreadableFile("the embedding holds NaN or infinity; compute it again in float32 or bfloat16")
+    if fault := row_fault(array):
+        raise UnreadableFile(fault)
     return array
 
 

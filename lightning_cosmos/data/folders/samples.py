@@ -12,6 +12,7 @@ from lightning_cosmos import contracts
 from lightning_cosmos.data.folders.embeddings import read_embedding
 from lightning_cosmos.data.folders.index import Entry
 from lightning_cosmos.data.source import SampleSource
+from lightning_cosmos.data.text_rows import with_rows
 from lightning_cosmos.media.frames import read_frames, resampled_length, source_indices
 
 
@@ -56,7 +57,7 @@ class FolderSamples(SampleSource):
         clip, text = self.files.load(entry, starts[contracts.derive_seed(seed, "start") % len(starts)])
         return {
             **({contracts.IMAGES: clip.squeeze(1)} if entry.kind == "image" else {contracts.VIDEO: clip}),
-            **({} if text is None else {contracts.TEXT_EMBEDDINGS: contracts.pad_text(text, self.text_length)}),
+            **({} if text is None else {contracts.TEXT_EMBEDDINGS: with_rows(text, self.text_length)}),
             contracts.CAPTION: entry.caption,
             contracts.FPS: torch.tensor(settings.fps or entry.fps),
         }

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 
 from lightning_cosmos.errors import InputError, explained, require
-from lightning_cosmos.networks import sources
+from lightning_cosmos.networks import sources, weight_files
 from lightning_cosmos.storage.recipes import Recorded
 from lightning_cosmos.storage.redaction import redact
 
@@ -66,6 +66,12 @@ class PretrainedEncoder(Encoder):
             option = "tokenizer" if part == "vae" else part
             raise InputError(f"{self.source} holds no {part}. Give a folder or hub id in --model.{option}.source.")
         return folder, config
+
+    def _loading_options(self, folder: Path) -> dict[str, Any]:
+        """For diffusers' and transformers' `from_pretrained`."""
+        file, variant = weight_files.main_file(folder)
+        weight_files.shard_files(file)  # names a missing shard or a pointer
+        return {"variant": variant, "local_files_only": True, "output_loading_info": True}
 
     def _load(self, source: str) -> tuple[Any, dict[str, Any]]:
         """The model, and its library's report on the loading."""

@@ -88,7 +88,7 @@ class T5TextEncoder(PretrainedEncoder, TextEncoder):
         )
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(vocabulary, local_files_only=True)
         return transformers.T5EncoderModel.from_pretrained(
-            folder, dtype=getattr(torch, self.dtype), local_files_only=True, output_loading_info=True
+            folder, dtype=getattr(torch, self.dtype), **self._loading_options(folder)
         )
 
     @torch.no_grad()

@@ -68,7 +68,7 @@ class WanTokenizer(PretrainedEncoder, Tokenizer):
         is_wan = config.get("_class_name") == "AutoencoderKLWan" and config.get("z_dim") == self.channels
         require(is_wan, f"{source} holds another model than the Wan2.1 VAE. Give that in --model.tokenizer.source.")
         return sources.optional_import("diffusers").AutoencoderKLWan.from_pretrained(
-            folder, torch_dtype=getattr(torch, self.dtype), local_files_only=True, output_loading_info=True
+            folder, torch_dtype=getattr(torch, self.dtype), **self._loading_options(folder)
         )
 
     def _statistics(self, vae: Any, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,5 @@
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -6,16 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_cosmos.contracts import derive_seed
-from lightning_cosmos.errors import listed, log, require
+from lightning_cosmos.errors import InputError, listed, log, require
 from lightning_cosmos.kernels.cross_attention import text_lengths
 from lightning_cosmos.kernels.modulation import add_and_modulate
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.networks.network import Network, Pretrained, materialise
 from lightning_cosmos.networks.predict.files import open_pretrained, write_diffusers, write_native
 from lightning_cosmos.networks.predict.layers import AdaLN, Block, TimeEmbedding, rope_table
+from lightning_cosmos.networks.predict.layouts import same_setting
 from lightning_cosmos.networks.predict.new_parts import INPUT_WEIGHT, last_layers, widen
 from lightning_cosmos.parallel import sharding
 from lightning_cosmos.storage.recipes import class_path, describe
+from lightning_cosmos.storage.redaction import redact
 
 
 class CosmosDiT(Network):
@@ -39,6 +42,9 @@ class CosmosDiT(Network):
         crossattn_proj_in_channels: If set, text of this width is first projected to `text_embed_dim` (Predict2.5).
         meta_init: Allocate no weights yet. A `CosmosModule` then makes them on each rank's device, after sharding.
     """
+
+    _rope_is_chosen = True  # by the user, and not by `from_pretrained`
+    _rope_unknown_in: str | None = None  # the source that does not tell it, until something else does
 
     def __init__(
         self,
@@ -88,20 +94,27 @@ class CosmosDiT(Network):
             self.reset_parameters()
 
     @classmethod
-    def from_pretrained(cls, source: str, *, ema: bool | None = None, **architecture: Any) -> "CosmosDiT":
+    def from_pretrained(
+        cls, source: str, *, ema: bool | None = None, lora_alpha: float | None = None, **architecture: Any
+    ) -> "CosmosDiT":
         """Load a diffusers folder, a Hugging Face id, or NVIDIA's `.pt`.
 
         Args:
             source: A path, URL or hub id. Local paths touch no network.
             ema: In a `.pt`, take `net_ema.` (True) or `net.` (False). By default the EMA, if it is there.
+            lora_alpha: That of any PEFT adapters in the file, which are merged into the weights. 0 drops them.
             architecture: Constructor arguments that a `.pt` does not record, such as `rope_scale`. With `meta_init`
                 only the sizes are read.
         """
         sizes_only = architecture.pop("meta_init", False)
-        net = cls(**open_pretrained(source, ema, given=architecture).architecture, meta_init=True)
+        settings = open_pretrained(source, ema, architecture, sizes_only=True).architecture | architecture
+        net = cls(**settings, meta_init=True)
+        net._rope_is_chosen = "rope_scale" in architecture
+        net._rope_unknown_in = None if "rope_scale" in settings else redact(str(source))
         if not sizes_only:
+            net.check_settings()
             materialise(net, torch.device("cpu"), reset=False)
-            net.load_released(str(source), ema)
+            net.load_released(str(source), ema, lora_alpha)
         return net
 
     def reset_parameters(self) -> None:
@@ -119,7 +132,32 @@ class CosmosDiT(Network):
 
     def open_weights(self, source: str, ema: bool | None) -> Pretrained:
         base, patch = open_pretrained(source, ema, self.config), math.prod(self.config["patch_size"])
+        own, theirs = self.config["rope_scale"], base.architecture.get("rope_scale")
+        if theirs and not same_setting(own, theirs):
+            log.warning(f"rope_scale is {own} here, and {tuple(theirs)} in {base.release or redact(source)}.")
         return widen(base, self.get_parameter(INPUT_WEIGHT).shape[1], after=self.config["out_channels"] * patch)
+
+    def set_rope_scale(self, rope_scale: Sequence[float]) -> None:
+        require(len(rope_scale) == 3 and min(rope_scale) > 0, "rope_scale must be three positive numbers.")
+        self.config["rope_scale"], self._rope_is_chosen, self._rope_unknown_in = tuple(rope_scale), True, None
+        self.made_with["rope_scale"] = list(rope_scale)
+
+    def follow(self, trained: Mapping[str, Any]) -> None:
+        if (stored := trained.get("rope_scale")) is None:
+            return
+        own, kept = self.config["rope_scale"], not self._rope_is_chosen
+        if not same_setting(own, stored) and not self._rope_unknown_in:
+            outcome = f"which it keeps, though its base has {own}" if kept else f"and it is now {own}"
+            log.warning(f"this checkpoint was trained with rope_scale {tuple(stored)}, {outcome}.")
+        if kept:
+            self.set_rope_scale(stored)
+
+    def check_settings(self) -> None:
+        if self._rope_unknown_in:
+            raise InputError(
+                f"{self._rope_unknown_in} does not record rope_scale, and has the shapes of no released model. Give "
+                "the one that it trained with: --model.pretrained_rope_scale [T,H,W] (from_pretrained: rope_scale=)."
+            )
 
     def write_weights(self, weights: dict[str, Tensor], format: str, place: str) -> None:
         (write_diffusers if format == "diffusers" else write_native)(weights, self.config, place)
@@ -188,6 +226,7 @@ class CosmosDiT(Network):
         return x.reshape(B, T, rows, columns, p_h, p_w, -1).permute(0, 6, 1, 2, 4, 3, 5).reshape(B, -1, T, H, W)
 
     def _check_inputs(self, x_BCTHW: Tensor, text_BLE: Tensor) -> None:
+        self.check_settings()
         config, (_, C, *size) = self.config, x_BCTHW.shape
         text_width = config["crossattn_proj_in_channels"] or config["text_embed_dim"]
         require(

@@ -17,7 +17,7 @@ from lightning_cosmos.kernels.gelu import gelu
 from lightning_cosmos.kernels.head_norm import normalise_heads
 from lightning_cosmos.kernels.modulation import add_and_modulate, add_gated
 from lightning_cosmos.networks.fast.matrices import Matrix, StackedBlock, in_float8, matrix_of
-from lightning_cosmos.networks.lora import Projection, project
+from lightning_cosmos.networks.lora import Projection, any_wrapped, project
 
 
 def rope_table(grid: tuple[int, ...], head_dim: int, scale: tuple[float, ...], device: torch.device) -> Tensor:
@@ -81,7 +81,8 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor, up: Matrix, down: Matrix) -> Tensor:
         first, second = self.layers()
-        if up.float8 is not None and down.float8 is not None and first.lora_A is None and second.lora_A is None:
+        both_in_float8 = up.float8 is not None and down.float8 is not None
+        if both_in_float8 and not any_wrapped(first, second) and first.lora_A is None and second.lora_A is None:
             return in_float8(x, up, down)
         return project(gelu(project(x, up, first)), down, second)
 
@@ -95,6 +96,10 @@ class AdaLN(nn.Module):
         self.linear_2 = nn.Linear(rank, parts * width, bias=False)
 
     def forward(self, time_BTD: Tensor, shared_BTF: Tensor) -> tuple[Tensor, ...]:
+        if any_wrapped(self.linear_1, self.linear_2):
+            own_BTF = wide(self.linear_2(self.linear_1(time_BTD)))
+            total_BTF = own_BTF + shared_BTF[..., : own_BTF.shape[-1]]
+            return tuple(part.contiguous() for part in total_BTF.split(time_BTD.shape[-1], dim=-1))
         return modulations(time_BTD, shared_BTF, self.linear_1.weight, self.linear_2.weight)
 
 
@@ -146,7 +151,11 @@ class Block(StackedBlock):
         matrices: dict[str, Matrix] | None = None,
     ) -> Tensor:
         m = matrices or {name: matrix_of(layers) for name, layers in self.stacks().items()}
-        parts = modulations(time, shared, m["adaln_down"].weight, m["adaln_up"].weight)
+        norms = (self.norm1, self.norm2, self.norm3)
+        if any(any_wrapped(norm.linear_1, norm.linear_2) for norm in norms):
+            parts = tuple(part for norm in norms for part in norm(time, shared))
+        else:
+            parts = modulations(time, shared, m["adaln_down"].weight, m["adaln_up"].weight)
         shift_1, scale_1, gate_1, shift_2, scale_2, gate_2, shift_3, scale_3, gate_3 = parts
         own_norms, text_norms = m["qk_norms"].weight.view(2, 2, -1).unbind()
         x, h = add_and_modulate(x, shift_1, scale_1)

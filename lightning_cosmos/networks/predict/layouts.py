@@ -1,8 +1,11 @@
 """How diffusers and NVIDIA describe the network, and the way to and from ours. Our tensor names are diffusers'."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from lightning_cosmos.errors import require
 
@@ -31,11 +34,18 @@ _TO_NATIVE = {
     },
 }
 _FROM_NATIVE = {theirs: ours for ours, theirs in _TO_NATIVE.items()}
+LANDMARKS = (
+    "x_embedder.proj.1.weight",
+    "final_layer.linear.weight",
+    "patch_embed.proj.weight",
+    "time_embed.norm.weight",
+)
+_OTHER_MODELS = {"llm_adapter.": "Anima", "blocks.block0.": "Cosmos 1", "control_blocks.": "Cosmos Transfer"}
 _NATIVE_BOOKKEEPING = re.compile(r"^accum_|^pos_embedder\.|_extra_state$")
 
 
 def _rename(name: str, blocks: tuple[str, str], layers: Mapping[str, str]) -> str:
-    match = re.fullmatch(rf"(?:{blocks[0]}\.(\d+)\.)?(.+)\.(\w+)", name)
+    match = re.fullmatch(rf"(?:{blocks[0]}\.(\d+)\.)?(.+?)\.((?:lora_[AB]\.)?\w+)", name)
     if match is None:
         return name
     block, layer, tensor = match.groups()
@@ -52,6 +62,30 @@ def from_native(weights: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in weights.items()
         if not _NATIVE_BOOKKEEPING.search(name)
     }
+
+
+def refuse_other_models(state: Mapping[str, Any], source: str) -> None:
+    for part, model in _OTHER_MODELS.items():
+        found = any(f".{part}" in f".{name}" for name in state)
+        require(not found, f"{source} holds {model}, by its `{part}` weights. Use a Predict2 or Predict2.5 model.")
+
+
+def native_rope_buffers(architecture: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """NVIDIA's files hold these beside the weights, and diffusers knows a Predict2 file by them."""
+    spatial = architecture["attention_head_dim"] // 6 * 2
+    widths = {"spatial": spatial, "temporal": architecture["attention_head_dim"] - 2 * spatial}
+    longest = max(n // p for n, p in zip(architecture["max_size"], architecture["patch_size"], strict=True))
+    ranges = {f"pos_embedder.dim_{axis}_range": torch.arange(0, n, 2).float() / n for axis, n in widths.items()}
+    return {"pos_embedder.seq": torch.arange(longest).float(), **ranges}
+
+
+def same_setting(first: Any, second: Any) -> bool:
+    """Lists equal tuples, and 0.8333 stands for 20/24."""
+    if not isinstance(first, list | tuple) or not isinstance(second, list | tuple):
+        return first == second
+    return len(first) == len(second) and all(
+        math.isclose(a, b, rel_tol=1e-4) for a, b in zip(first, second, strict=True)
+    )
 
 
 def to_diffusers_config(architecture: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,7 +107,7 @@ def from_diffusers_config(config: Mapping[str, Any], source: str) -> dict[str, A
         not config.get("extra_pos_embed_type") and not config.get("img_context_dim_in"),
         f"{source} has learned positions or image context (Cosmos 1 or Transfer). Use a Predict2 or Predict2.5 model.",
     )
-    architecture = {name: config[name] for name in _SHARED_SETTINGS if name in config}
+    architecture = {k: tuple(v) if isinstance(v, list) else v for k, v in config.items() if k in _SHARED_SETTINGS}
     if config.get("use_crossattn_projection"):
         architecture["crossattn_proj_in_channels"] = config["crossattn_proj_in_channels"]
     return architecture

@@ -69,7 +69,7 @@ def test_other_pickles_are_refused(tmp_path, content, reason):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_wide_safetensors_with_a_batch_axis_and_a_mask(tmp_path, dtype):
-    tensor = torch.randn(1, 2, 100352).to(dtype)
+    tensor = torch.randn(1, 2, 100_000).to(dtype)
     save_file({"hidden": tensor, "mask": torch.ones(2, dtype=torch.int64)}, tmp_path / "a.safetensors")
     assert np.array_equal(read_embedding(tmp_path / "a.safetensors"), tensor[0].float().numpy())
 

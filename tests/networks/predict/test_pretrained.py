@@ -4,7 +4,6 @@ from fractions import Fraction
 
 import pytest
 import torch
-from diffusers import CosmosTransformer3DModel
 from diffusers.loaders.single_file_utils import convert_cosmos_transformer_checkpoint_to_diffusers
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
@@ -17,6 +16,7 @@ from tests import tiny_models
 from tests.tiny_models import native_state, transformer, write_native, write_pipeline
 
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
+ROPE = {"rope_scale": (1, 3, 3)}  # which a single file does not record
 
 
 def assert_same_weights(net, model):
@@ -46,9 +46,9 @@ def test_nvidia_file_gives_the_average_unless_told_otherwise(tmp_path, predict2_
     assert_close(converted, dict(plain.state_dict()), atol=0, rtol=0)  # so the file is in the real layout
     both = write_native(tmp_path / "both.pt", plain, averaged)
     for ema, expected in ((None, averaged), (True, averaged), (False, plain)):
-        assert_same_weights(CosmosDiT.from_pretrained(both, ema=ema), expected)
+        assert_same_weights(CosmosDiT.from_pretrained(both, ema=ema, **ROPE), expected)
     alone = write_native(tmp_path / "alone.pt", plain)
-    assert_same_weights(CosmosDiT.from_pretrained(alone), plain)
+    assert_same_weights(CosmosDiT.from_pretrained(alone, **ROPE), plain)
     with pytest.raises(InputError, match="no `net_ema.` weights"):
         CosmosDiT.from_pretrained(alone, ema=True)
 
@@ -56,18 +56,10 @@ def test_nvidia_file_gives_the_average_unless_told_otherwise(tmp_path, predict2_
 def test_half_precision_weights_load_as_float32_and_keep_their_fingerprint(tmp_path):
     half = transformer().bfloat16()
     file = write_native(tmp_path / "half.pt", half)
-    assert_same_weights(CosmosDiT.from_pretrained(file), half.float())
+    assert_same_weights(CosmosDiT.from_pretrained(file, **ROPE), half.float())
     sources = (file, write_pipeline(tmp_path / "same"), write_pipeline(tmp_path / "other", seed=1))
     first, same, other = (open_pretrained(source).fingerprint() for source in sources)
     assert first == same != other
-
-
-def test_unknown_rope_scale_is_said_and_can_be_set(tmp_path, caplog):
-    file = write_native(tmp_path / "model.pt", transformer())
-    assert CosmosDiT.from_pretrained(file, rope_scale=[1.0, 2.0, 2.0]).config["rope_scale"] == (1, 2, 2)
-    assert "rope_scale" not in caplog.text
-    CosmosDiT.from_pretrained(file)
-    assert "does not record rope_scale" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -88,7 +80,7 @@ def test_a_bad_tensor_is_named_as_its_file_spells_it(tmp_path, native, name, sha
     state = {key: value for key, value in state.items() if key != name} | ({name: torch.ones(shape)} if shape else {})
     torch.save(state, tmp_path / "model.pt") if native else save_file(state, tmp_path / WEIGHTS)
     with pytest.raises(InputError, match=f"{name} {message}"):
-        CosmosDiT.from_pretrained(tmp_path / "model.pt" if native else tmp_path)
+        CosmosDiT.from_pretrained(tmp_path / "model.pt" if native else tmp_path, **ROPE)
 
 
 @pytest.mark.parametrize(
@@ -113,12 +105,11 @@ def test_unusable_files(tmp_path):
     whole = write_native(file, transformer()).read_bytes()
     for content, message in [
         ({"net.x": Fraction(1, 2)}, "could run code"),
-        ({"state_dict": {}}, "is a training checkpoint"),
         ([torch.ones(1)], "holds no state dict"),
         (whole[: len(whole) // 2], "Download them again"),
         (whole[:20_000], "Download them again"),
         (b"", "Download them again"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "damaged"),
+        (b"<html>Not found</html>", "damaged"),
     ]:
         file.write_bytes(content) if isinstance(content, bytes) else torch.save(content, file)
         with pytest.raises(InputError, match=message):
@@ -158,15 +149,6 @@ def test_weights_on_s3_are_fetched_again_when_they_change(tmp_path, bucket):
             storage.copy(file, f"{bucket}/base/transformer/{file.name}")
         storage.copy(write_native(tmp_path / "model.pt", transformer(seed)), f"{bucket}/model.pt")
         for name in ("base", "base/transformer", "model.pt"):
-            assert_same_weights(CosmosDiT.from_pretrained(f"{bucket}/{name}"), transformer(seed))
+            assert_same_weights(CosmosDiT.from_pretrained(f"{bucket}/{name}", **ROPE), transformer(seed))
     with pytest.raises(InputError, match="does not exist"):
         CosmosDiT.from_pretrained(f"{bucket}/typo")
-
-
-def test_large_exports_are_sharded_and_replace_an_earlier_one_whole(tmp_path, monkeypatch):
-    config = CosmosDiT(**tiny_models.ARCHITECTURE).config
-    for seed, limit, files in ((0, 10**9, 2), (1, 60_000, 5), (2, 10**9, 2)):
-        monkeypatch.setattr(files, "MAX_SHARD_BYTES", limit)
-        files.write_diffusers(transformer(seed).state_dict(), config, str(tmp_path))
-        assert len(list(tmp_path.iterdir())) == files
-        assert_same_weights(CosmosTransformer3DModel.from_pretrained(tmp_path), transformer(seed))

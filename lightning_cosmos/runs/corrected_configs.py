@@ -1,0 +1,37 @@
+"""Values that were wrong in 0.1's shipped configs. A run that started with them resumes with them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_cosmos import storage
+from lightning_cosmos.checkpoints import find
+from lightning_cosmos.errors import log
+from lightning_cosmos.runs.arguments import as_option
+from lightning_cosmos.runs.configs import read_config, shipped_configs
+from lightning_cosmos.runs.folder import flatten, stored_config
+
+_FRAME_RATE = {"data.fps": None}
+_NOISE = {"p_mean": math.log(4), "p_std": 1.2, "sigma_min": 0.01, "sigma_max": 200.0}
+_PREDICT2 = {f"model.objective.{name}": value for name, value in _NOISE.items()} | _FRAME_RATE
+_EARLIER: dict[str, dict[str, Any]] = {
+    "predict2_2b_lora": _PREDICT2,
+    "predict2_2b_full": _PREDICT2,
+    "predict2_14b_fsdp": _PREDICT2,
+    "predict2_5_2b_lora": _FRAME_RATE,
+}
+
+
+def with_values_kept(args: Sequence[str], run: str) -> list[str] | None:
+    """`args` hold each config's text. The run's own values go right after it, so later options still override them."""
+    texts = {name: f"--config={read_config(str(shipped_configs()[name]))[0]}" for name in _EARLIER}
+    places = {index: name for index, arg in enumerate(args) for name, text in texts.items() if arg.startswith(text)}
+    stored = flatten(stored_config(run) or {}) if places and run else {}
+    if not stored:
+        return None
+    last = max(places)
+    kept = {key: value for key, value in _EARLIER[places[last]].items() if stored.get(key, ...) == value}
+    if not kept or not find.list_checkpoints(stored.get("checkpoint.dirpath") or storage.join(run, find.FOLDER)):
+        return None
+    log.info(f"This run started with other values of {', '.join(kept)} than {places[last]} has, and keeps them.")
+    return [*args[: last + 1], *(as_option(key, value) for key, value in kept.items()), *args[last + 1 :]]
