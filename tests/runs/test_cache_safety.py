@@ -7,10 +7,12 @@ import resource
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
+from lightning_cosmos import storage
 from lightning_cosmos.cli.main import main
 from lightning_cosmos.data.folders.cache import LatentCache
 from lightning_cosmos.data.folders.index import scan
@@ -79,6 +81,24 @@ def test_a_file_replaced_during_prepare_is_not_cached_under_its_old_name(
     project.assert_recovers()
 
 
+@pytest.mark.parametrize("name", ["a.mp4", "embeddings/a.npy"])
+def test_an_object_replaced_on_s3_is_named(project, bucket, monkeypatch, capsys, name):
+    (project.root / "embeddings").mkdir()
+    np.save(project.root / "embeddings/a.npy", np.ones((2, 64), np.float32))
+    for file in project.root.rglob("*.*"):
+        storage.copy(file, f"{bucket}/clips/{file.relative_to(project.root)}")
+    project.options.append(f"--data.root={bucket}/clips")
+
+    def replacing(*arguments):
+        monkeypatch.undo()
+        storage.write_bytes(f"{bucket}/clips/{name}", (project.root / name).read_bytes() + bytes(8))
+        LatentCache.write_manifest(*arguments)
+
+    monkeypatch.setattr(LatentCache, "write_manifest", replacing)
+    assert f"{bucket}/clips/{name} changed" in refusal(capsys, "prepare", *project.options)
+    project.assert_recovers()
+
+
 def test_no_flipped_bit_in_an_entry_reaches_training(project):
     project.prepare()
     cache = project.opened()
@@ -108,7 +128,8 @@ def test_a_damaged_list_or_manifest_is_named_and_rewritten(project, capsys):
     project.prepare()
     cache, listing = project.opened(), project.cache / "files/3-0.0.json"
     data = listing.read_bytes()
-    unsealed = [json.dumps([json.loads(data)[0] | edit]).encode() for edit in ({"frames": "6"}, {"kind": "vide"})]
+    edits = ({"frames": "6"}, {"kind": "vide"}, {"fps": "25"}, {"caption": None})
+    unsealed = [json.dumps([json.loads(data)[0] | edit]).encode() for edit in edits]
     for broken in [b"", data[:40], bytes(len(data)), b"[1]", b"{}", data.replace(b"a cat", b"a bat"), *unsealed]:
         listing.write_bytes(broken)
         with pytest.raises(InputError, match=f"{listing} is damaged.*cosmos prepare"):

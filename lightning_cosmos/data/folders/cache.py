@@ -59,8 +59,8 @@ class LatentCache(TensorCache):
             entries = [Entry(**fields) for fields in unsealed_json(data)]
             for entry in entries:  # a list without a seal may hold anything
                 self.latent_name(entry, len(self.settings.starts(entry)))
-            if not entries:
-                raise ValueError("it lists no file")
+            if not entries or not all(isinstance(e.fps, int | float) and isinstance(e.caption, str) for e in entries):
+                raise ValueError("it is no list of clips and images")
         return entries
 
     def usable(self, entries: Sequence[Entry]) -> list[Entry]:
