@@ -17,7 +17,8 @@ from lightning_cosmos.cli.main import main
 from lightning_cosmos.data.folders.cache import LatentCache
 from lightning_cosmos.data.folders.index import scan
 from lightning_cosmos.data.folders.samples import ClipSettings, FileSamples
-from lightning_cosmos.errors import InputError
+from lightning_cosmos.data.folders.shapes import write_world
+from lightning_cosmos.errors import InputError, RunError
 from tests.media.clips import add_clean_aperture, damage, numbered, write_animation, write_clip, write_image
 from tests.post_training import cosmos, refusal
 
@@ -158,6 +159,12 @@ def test_a_write_that_fails_names_its_file(project, capsys):
         message = capsys.readouterr().err
         assert status and f"Cannot write {project.cache}/" in message and "free space" in message
     project.assert_recovers()
+
+
+def test_demo_data_that_cannot_be_written_names_its_folder(tmp_path):
+    (tmp_path / "videos").touch()
+    with pytest.raises(RunError, match=f"Cannot write the demo data to {tmp_path} .*free space"):
+        write_world(str(tmp_path), 1, 2)
 
 
 def test_entries_named_by_the_plain_digest_serve_only_files_that_are_read_as_ever(project):

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from lightning_cosmos import storage
+from lightning_cosmos.errors import RunError, explained
 from lightning_cosmos.media.writing import encode_media
 
 COLOURS = {"red": (235, 40, 40), "green": (40, 215, 60), "blue": (50, 90, 250), "yellow": (245, 225, 40)}
@@ -32,6 +33,11 @@ def draw_clip(colour: str, shape: str, direction: str, frames: int, random: np.r
 
 def write_world(folder: str, files: int, frames: int) -> None:
     """Every fifth file is an image. The world is always the same, and is written once."""
+    with explained(RunError, f"Cannot write the demo data to {folder}", "Check free space and your access.", OSError):
+        _write_files(folder, files, frames)
+
+
+def _write_files(folder: str, files: int, frames: int) -> None:
     done = storage.join(folder, ".complete")
     if storage.exists(done):
         return
