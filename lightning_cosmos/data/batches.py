@@ -41,8 +41,12 @@ class BatchLoader:
             try:
                 return self.source.name(index), self._patiently(index, draw.seed)
             except InputError as error:
+                self.source.require_present()
                 replaced.append((self.source.name(index), str(error)))
-        raise RunError(f"No sample could be read in place of a failed one; the last was {': '.join(replaced[-1])}")
+        last = ": ".join(replaced[-1]).rstrip(".")
+        raise RunError(
+            f"No sample could be read in place of a failed one; the last was {last}. Check the disk or store."
+        )
 
     def load(self, request: Request) -> dict[str, Any]:
         replaced: list[tuple[str, str]] = []

@@ -31,3 +31,6 @@ class SampleSource(ABC):
     def version(self, index: Any) -> str:
         """Changes with the sample's content, so that a resumed run can tell."""
         return ""
+
+    def require_present(self) -> None:  # noqa: B027 (optional)
+        """Called when a sample fails. Raise `RunError` if all are gone: the run then saves and stops."""

@@ -11,7 +11,9 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_cosmos import contracts, internals
 from lightning_cosmos.contracts import data_rank, derive_seed
+from lightning_cosmos.data import split
 from lightning_cosmos.data.batches import BatchLoader, TrainingBatches
+from lightning_cosmos.data.look_ahead import LookAheadLoader
 from lightning_cosmos.data.source import SampleSource
 from lightning_cosmos.data.stream import Cursor, Draw, Request, Stream
 from lightning_cosmos.data.workers import shield_worker
@@ -24,7 +26,7 @@ class StreamDataModule(LightningDataModule):
     Args:
         source: The samples. A subclass may define `open_source` instead.
         batch_size: Samples of one micro-batch on one rank.
-        val_fraction: The share of samples held out. If that is none, validation uses training samples.
+        val_fraction: The share of samples that a new run holds out. If that is none, validation uses training samples.
         max_val_files: The most to hold out of each bucket.
         num_workers: Loader processes on each rank.
         max_failed_fraction: The run stops when more than this share of the samples, and more than one, fail.
@@ -57,6 +59,7 @@ class StreamDataModule(LightningDataModule):
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         self.train_entries: dict[str, list[Any]] = {}  # the samples of each bucket
         self.val_entries: dict[str, list[Any]] = {}
+        self.held_out: split.HeldOut = {}  # by name, with those that are gone for now
         self._stream: Stream | None = None
         self._loaded: dict[str, Any] | None = None
         self._failed: set[str] = set()
@@ -80,19 +83,31 @@ class StreamDataModule(LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         source = self._source = self.open_source()
-        members: dict[str, list[Any]] = {bucket: [] for bucket in self._buckets}
-        # By a hash of the name, so that neither the seed nor a few new samples reshuffle the split.
-        for index in sorted(source.indices(), key=lambda index: derive_seed(source.name(index))):
-            members.setdefault(source.bucket(index), []).append(index)
-        held = {b: min(int(len(members[b]) * self.val_fraction), self.max_val_files) for b in sorted(members)}
-        self.train_entries = {bucket: members[bucket][count:] for bucket, count in held.items()}
-        self.val_entries = {b: members[b][: n if any(held.values()) else self.max_val_files] for b, n in held.items()}
+        self._members = split.by_bucket(source, self._buckets)
+        if self._stream and self.trainer and self.trainer.global_step:  # the same run goes on in this process
+            self._hold_out(split.follow(source, self.held_out))
+        else:
+            self._chosen_by = [self.val_fraction, self.max_val_files]
+            self._hold_out(split.choose(source, self._members, self.val_fraction, self.max_val_files))
+        self._say(f"Data: {self._split_summary()}")
+
+    def _hold_out(self, held: split.HeldOut) -> None:
+        source, members = self._source, self._members
+        assert source is not None
+        self.held_out = held
+        self.train_entries = {b: [i for i in members[b] if source.name(i) not in held] for b in members}
+        self.val_entries = {b: [i for i in members[b] if source.name(i) in held] for b in members}
+        self._held_count = sum(map(len, self.val_entries.values()))
+        if not self._held_count:
+            self.val_entries = {bucket: members[bucket][: self.max_val_files] for bucket in members}
         lines = [f"{source.name(i)}\0{source.version(i)}" for bucket in self.train_entries.values() for i in bucket]
         digest = hashlib.sha256("\n".join(lines).encode(errors="replace")).hexdigest()
         self._contents: dict[str, Any] = {"files": len(lines), "digest": digest}
-        count = sum(held.values())
+
+    def _split_summary(self) -> str:
+        count = self._held_count
         validation = f"{count} held out for validation" if count else "none held out, so validation uses training files"
-        self._say(f"Data: {self._summary()} to train on; {validation}")
+        return f"{self._summary()} to train on; {validation}"
 
     def _summary(self) -> str:
         return f"{self._contents['files']} samples"
@@ -106,10 +121,12 @@ class StreamDataModule(LightningDataModule):
             raise InputError("Call setup() first; a Trainer does it for you.")
         return BatchLoader(self._source, buckets)
 
-    def _loader(self, dataset: Any, workers: int, **options: Any) -> DataLoader:
+    def _loader(self, dataset: Any, workers: int, ahead: int = 1, **options: Any) -> DataLoader:
         pin = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         options |= {"pin_memory": pin, "generator": torch.Generator()}  # or a loader's start moves the global generator
-        return DataLoader(dataset, batch_size=None, num_workers=workers, worker_init_fn=shield_worker, **options)
+        loader = LookAheadLoader(dataset, batch_size=None, num_workers=workers, worker_init_fn=shield_worker, **options)
+        loader.depth, loader.inspect = ahead, self._count_failures
+        return loader
 
     def train_dataloader(self) -> DataLoader:
         loader, trainer, (rank, ranks) = self._batches(self.train_entries), self.trainer, data_rank(self.trainer)
@@ -134,7 +151,7 @@ class StreamDataModule(LightningDataModule):
             internals.continue_endless_epoch(trainer)
             if trainer.max_epochs is not None and trainer.max_epochs >= 0:
                 internals.stop_at_step(trainer, self._stream.steps_for(trainer.max_epochs))
-        return self._loader(TrainingBatches(loader, self._stream, rank), self.num_workers)
+        return self._loader(TrainingBatches(loader, self._stream, rank), self.num_workers, accumulation)
 
     def val_dataloader(self) -> DataLoader:
         loader, requests, (rank, ranks) = self._batches(self.val_entries), [], data_rank(self.trainer)
@@ -156,6 +173,9 @@ class StreamDataModule(LightningDataModule):
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if self._stream and self.trainer and self.trainer.training:
             internals.set_epoch(self.trainer, self._stream.epoch(self.trainer.global_step + 1))
+        return batch
+
+    def _count_failures(self, batch: Any) -> None:
         for path, reason in batch.get(contracts.REPLACED, ()):
             if path not in self._failed:
                 self._failed.add(path)
@@ -165,15 +185,42 @@ class StreamDataModule(LightningDataModule):
                 f"{len(self._failed)} of {self._contents['files']} files have failed, more than "
                 f"data.max_failed_fraction ({self.max_failed_fraction}) allows. Check the disk or store, and the files."
             )
-        return batch
 
     def state_dict(self) -> dict[str, Any]:
         if self._stream is None or self.trainer is None:
             return {}
         step, samples = self._stream.cursor(self.trainer.global_step)
         position = {"cursor": [step, *samples.values()], "buckets": list(samples)}
-        return {**position, "contents": self._contents, "clip_size": list(self.clip_size or ())}
+        held = {"held_out": dict(self.held_out), "held_out_by": self._chosen_by}
+        return {**position, **held, "contents": self._contents, "clip_size": list(self.clip_size or ())}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.trainer is None or self.trainer.state.fn == "fit":
-            self._loaded = state_dict
+        resumes = self.trainer is None or self.trainer.state.fn == "fit"
+        self._loaded = state_dict if resumes else None
+        if not self.train_entries:
+            self.setup()
+        if "held_out" in state_dict:
+            self._keep_held_out(state_dict["held_out"], state_dict["held_out_by"], resumes)
+        elif state_dict.get("contents", self._contents) != self._contents:
+            problem = "this checkpoint does not list its held-out files, and the files or the split have changed since"
+            self._say(f"{problem}. Validation may score files that were trained on.", warn=True)
+
+    def _keep_held_out(self, stored: split.HeldOut, chosen_by: list[Any], resumes: bool) -> None:
+        """A run keeps its held-out set for good. An evaluation scores that set, unless it asks for another."""
+        assert self._source is not None
+        held, before = split.follow(self._source, stored), self._contents
+        same_options = chosen_by == [self.val_fraction, self.max_val_files]
+        is_known = any(self._source.name(index) in held for index in self._source.indices())
+        if resumes or (same_options and is_known):
+            self._chosen_by = chosen_by
+            self._hold_out(held)
+            require(self._contents["files"] or not resumes, "Only held-out files are left. Restore the training files.")
+            if self._contents != before:
+                self._say(f"The run keeps its held-out set: {self._split_summary()}")
+            if not same_options:
+                self._say("data.val_fraction and data.max_val_files apply to new runs only.", warn=True)
+        elif is_known or not stored:
+            scored = [self._source.name(index) for bucket in self.val_entries.values() for index in bucket]
+            if seen := [printable(name) for name in scored if name not in held]:
+                count = f"{len(seen)} of the {len(scored)} files to score, such as {seen[0]}"
+                self._say(f"this run did not hold out {count}, so it may have trained on them.", warn=True)

@@ -1,6 +1,10 @@
 import os
 import signal
 import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 
 def shield_worker(worker_id: int = 0) -> None:
@@ -24,3 +28,16 @@ def shield_worker(worker_id: int = 0) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)  # for threads that were started before the mask
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     threading.Thread(target=wait_for_parent, daemon=True).start()
+
+
+def notice_deaths_when_reading() -> None:
+    """torch's handler raises in the middle of whatever step is running. A loader also notices when it next waits."""
+    if hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread():
+        handler = signal.getsignal(signal.SIGCHLD)
+        if callable(handler) and getattr(handler, "func", None) is not _without_raising:
+            signal.signal(signal.SIGCHLD, partial(_without_raising, handler))
+
+
+def _without_raising(handler: Callable[..., Any], *arguments: Any) -> None:
+    with suppress(RuntimeError):
+        handler(*arguments)

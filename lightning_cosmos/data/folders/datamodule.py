@@ -154,7 +154,8 @@ class FolderDataModule(StreamDataModule):
                 self._say(f"{problem}, so all captions go through the text encoder.", warn=True)
             files = FileSamples(storage.normalize(str(folder)), self.settings, self.frame_cache_mb << 20, not bare)
         encoded = encoder is not None and not all(entry.embedding for entry in entries)
-        self._samples = FolderSamples(files, entries, encoder.max_length if encoder and encoded else self.text_length)
+        text_length = encoder.max_length if encoder and encoded else self.text_length
+        self._samples = FolderSamples(files, entries, text_length, storage.normalize(str(self.cache or folder)))
         untitled = sum(not entry.caption and not entry.embedding for entry in entries)
         if untitled and (folder is None or 2 * untitled <= len(entries)):  # `index` has warned of more
             self._say(f"No caption for {untitled} of {len(entries)}; those train with empty text")

@@ -8,11 +8,12 @@ import torch
 from cachetools import FIFOCache
 from torch import Tensor
 
-from lightning_cosmos import contracts
+from lightning_cosmos import contracts, storage
 from lightning_cosmos.data.folders.embeddings import read_embedding
 from lightning_cosmos.data.folders.index import Entry
 from lightning_cosmos.data.source import SampleSource
 from lightning_cosmos.data.text_rows import with_rows
+from lightning_cosmos.errors import RunError, explained
 from lightning_cosmos.media.frames import read_frames, resampled_length, source_indices
 
 
@@ -32,9 +33,9 @@ class ClipSettings:
 
 
 class FolderSamples(SampleSource):
-    def __init__(self, files: Any, entries: list[Entry], text_length: int) -> None:
-        """`files` is a `FileSamples` or a `LatentCache`."""
-        self.files, self.entries, self.text_length = files, entries, text_length
+    def __init__(self, files: Any, entries: list[Entry], text_length: int, folder: str) -> None:
+        """`files` is a `FileSamples` or a `LatentCache`, which reads from `folder`."""
+        self.files, self.entries, self.text_length, self.folder = files, entries, text_length, folder
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -50,6 +51,12 @@ class FolderSamples(SampleSource):
 
     def version(self, entry: Entry) -> str:
         return f"{entry.digest}\0{entry.caption}"
+
+    def require_present(self) -> None:
+        problem, remedy = f"The data in {storage.redact(self.folder)} is gone", "Mount or restore it, and start again."
+        with explained(RunError, problem, remedy):
+            if not storage.list_names(self.folder):
+                raise RunError(f"{problem}. {remedy}")
 
     def load(self, entry: Entry, seed: int) -> dict[str, Any]:
         settings = self.files.settings
