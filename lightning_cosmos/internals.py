@@ -48,6 +48,29 @@ def run_validation(trainer: Trainer) -> None:
     connector._first_loop_iter, epoch_loop._batches_that_stepped = position, logging_step
 
 
+def validation_veto(trainer: Trainer, veto: Callable[[], bool]) -> Any:
+    """Inside, Lightning asks before it starts a validation of its own during `fit`."""
+    loop = trainer.fit_loop.epoch_loop
+    is_due = loop._should_check_val_fx
+    return patch.object(loop, "_should_check_val_fx", lambda fetcher: is_due(fetcher) and not veto())
+
+
+def evaluation_batch(trainer: Trainer) -> int:
+    """The present validation or test batch's number, counted over all loaders."""
+    return trainer._evaluation_loop.batch_progress.current.ready - 1
+
+
+def is_in_a_batch(trainer: Trainer) -> bool:
+    progress = trainer.fit_loop.epoch_loop.batch_progress.current
+    return progress.ready != progress.completed
+
+
+def batches_trained(trainer: Trainer) -> int:
+    """Of the present epoch, while it has more."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    return 0 if progress.is_last_batch else progress.current.ready
+
+
 def stop_at_step(trainer: Trainer, step: int) -> None:
     loop = trainer.fit_loop.epoch_loop
     loop.max_steps = step if loop.max_steps == -1 else min(step, loop.max_steps)

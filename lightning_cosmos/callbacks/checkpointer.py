@@ -1,3 +1,4 @@
+import math
 import warnings
 from contextlib import suppress
 from typing import Any
@@ -11,15 +12,18 @@ from torch import Tensor
 from lightning_cosmos import internals, storage
 from lightning_cosmos.callbacks.divergence_guard import DivergenceGuard
 from lightning_cosmos.callbacks.every_n import EveryN, callbacks_of
-from lightning_cosmos.callbacks.power_ema import PowerEMA
+from lightning_cosmos.callbacks.long_task import LongTask
+from lightning_cosmos.callbacks.power_ema import PowerEMA, trained_weights
 from lightning_cosmos.callbacks.timing import paused
 from lightning_cosmos.callbacks.watchdog import feed_watchdogs
 from lightning_cosmos.checkpoints import find
+from lightning_cosmos.checkpoints.early_stops import EarlyStops
 from lightning_cosmos.checkpoints.io import DEFAULT_TIMEOUT, VerifiedCheckpointIO, copy_checkpoint
 from lightning_cosmos.checkpoints.position import Position
 from lightning_cosmos.checkpoints.ranks import Ranks, host_group
 from lightning_cosmos.checkpoints.saver import BackgroundSaver
-from lightning_cosmos.checkpoints.signals import StopRequests
+from lightning_cosmos.checkpoints.signals import DATA_FAILED, StopRequests
+from lightning_cosmos.data.look_ahead import LookAheadLoader, raise_if
 from lightning_cosmos.data.stream_module import StreamDataModule
 from lightning_cosmos.data.workers import shield_worker
 from lightning_cosmos.errors import RunError, brief, log, require
@@ -32,7 +36,8 @@ _RESTARTED_LOADER = "You're resuming from a checkpoint that ended before the epo
 class Checkpointer(EveryN, Checkpoint):
     """Save verified checkpoints in the background: periodically, at the end, and on SIGTERM, SIGUSR1 or Ctrl-C.
 
-    After a signal it finishes the step, saves, and exits with 128 plus the signal's number.
+    After a signal it finishes the step, saves, and exits with 128 plus the signal's number. It also saves before a
+    failure between two steps, as of the data or of a validation, ends the run.
 
     Args:
         every_n: Optimizer steps between checkpoints; with 0 it saves only at the end and on a signal.
@@ -72,15 +77,19 @@ class Checkpointer(EveryN, Checkpoint):
         self._saver: BackgroundSaver | None = None
         self._stop: StopRequests | None = None
         self._position: Position
+        self._early_stops: EarlyStops
         self._saved = 0  # the iteration of the latest save, or of the start
         self._owed = False  # a save was put off because its step was unstable
         self._after_epoch = False  # the latest save is to be redone after the epoch's validation and last hooks
         self._start_checked = False
         self._prepared = False
         self._stop_put_off = False
+        self._training = False
+        self._mid_step = False
+        self._validates_in_step = False  # every rank has the same number of validation batches
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_saver": None, "_stop": None, "_position": None}
+        return {**super().__getstate__(), "_saver": None, "_stop": None, "_position": None, "_early_stops": None}
 
     def folders(self, trainer: Trainer) -> tuple[str, str]:
         """Where checkpoints go, and where they go if that fails."""
@@ -107,7 +116,8 @@ class Checkpointer(EveryN, Checkpoint):
         trainer.callbacks = sorted(order, key=lambda callback: isinstance(callback, Checkpointer))  # type: ignore[attr-defined]
         if stage != "fit":
             return
-        self._start_checked = False
+        self._start_checked = self._training = False
+        self._early_stops = EarlyStops(trainer)
         savers = callbacks_of(trainer, Checkpointer)
         alone = sum(saver.folders(trainer)[0] == folder for saver in savers) == 1
         require(alone, f"Two Checkpointers would prune each other's files in {folder}. Give each its own dirpath.")
@@ -120,6 +130,10 @@ class Checkpointer(EveryN, Checkpoint):
         if self.skip_trained_batches and not isinstance(trainer.datamodule, StreamDataModule):  # type: ignore[attr-defined]
             hooks = (lambda: self._before_epoch(trainer), position.before_loader_opens, position.before_first_batch)
             self.resources.enter_context(internals.epoch_hooks(trainer, *hooks))
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._stop:  # one of several is enough
+            self._early_stops.enforce()
 
     def check_start(self, trainer: Trainer) -> None:
         if self._saver is not None and not self._start_checked:
@@ -139,8 +153,8 @@ class Checkpointer(EveryN, Checkpoint):
         if self._position.take_over_resume():
             self.resources.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", _RESTARTED_LOADER)
-        if self._stop and (number := self._stop.agreed()):  # nothing is new, so nothing needs saving
-            self._stop.exit(number)
+        self._training, self._mid_step = True, False
+        self.stop_if_asked(trainer)
 
     def _before_epoch(self, trainer: Trainer) -> None:
         self._position.before_epoch()
@@ -152,6 +166,7 @@ class Checkpointer(EveryN, Checkpoint):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._position.on_batch_start()
+        self._mid_step = True
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -163,13 +178,50 @@ class Checkpointer(EveryN, Checkpoint):
             return
         trainer.should_stop = stop
         self._position.on_step_end()
+        self._mid_step = False
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
-        if self._stop and (number := self._stop.agreed()):
-            if self._save_and_wait(trainer) is None and trainer.is_global_zero:
-                log.info(f"Stopped and saved at iteration {trainer.global_step}. Run the same command to resume.")
-            self._stop.exit(number)
+        self.stop_if_asked(trainer)
         if not self._prepared and trainer.strategy.root_device.type == "cuda":
             self._prepare(trainer, pl_module)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validates_in_step = False
+        if self._stop and trainer.state.fn == "fit" and not trainer.sanity_checking:
+            counts = set(Ranks.of(trainer).each(lambda: sum(trainer.num_val_batches)))
+            self._validates_in_step = trainer.world_size == 1 or (len(counts) == 1 and math.inf not in counts)
+            self.on_validation_batch_end(trainer, pl_module)
+
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        if self._validates_in_step and (not self._training or self._is_between_steps(trainer)):
+            self.stop_if_asked(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._training and trainer.state.fn == "fit":
+            self._position.on_validation_end()
+
+    def _is_between_steps(self, trainer: Trainer) -> bool:
+        return _in_long_task(trainer) or not (self._mid_step or internals.is_in_a_batch(trainer))
+
+    def stop_if_asked(self, trainer: Trainer) -> None:
+        """Between steps, on every rank: save and end the run if any rank has had a signal, or has lost its data."""
+        loader = trainer.val_dataloaders if trainer.validating else trainer.train_dataloader
+        is_last_step = trainer.global_step == trainer.max_steps
+        needs_data = isinstance(loader, LookAheadLoader) and (trainer.validating or not is_last_step)
+        failure = loader.failure if needs_data else None  # type: ignore[union-attr]
+        if self._stop is None or not (reason := self._stop.agreed(failure is not None)):
+            return
+        if reason != DATA_FAILED and is_last_step and _in_long_task(trainer):  # a finished run would never redo it
+            self._save_and_wait(trainer, interrupted=True)
+            return
+        self._save_to_stop(trainer, interrupted=trainer.validating or _in_long_task(trainer))
+        if reason == DATA_FAILED:
+            Ranks.of(trainer).each(lambda: raise_if(failure))
+        self._stop.exit(reason)
+
+    def _save_to_stop(self, trainer: Trainer, interrupted: bool) -> None:
+        trained, self._training = self._training and trainer.global_step > 0, False
+        if trained and self._save_and_wait(trainer, interrupted) is None and trainer.is_global_zero:
+            log.info(f"Stopped and saved at iteration {trainer.global_step}. Run the same command to resume.")
 
     def is_due(self, trainer: Trainer, iteration: int) -> bool:
         return self._owed or super().is_due(trainer, iteration)
@@ -178,7 +230,7 @@ class Checkpointer(EveryN, Checkpoint):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, iteration: int
     ) -> None:
         self._owed = _is_unstable(trainer)
-        if not self._owed:
+        if not self._owed and iteration != self._saved:
             self._save(trainer, prune=True)
             is_one_file = not isinstance(trainer.strategy, FSDP2Strategy)  # a folder cannot be replaced atomically
             self._after_epoch = trainer.is_last_batch and is_one_file and self._position.is_ours_to_keep
@@ -197,25 +249,29 @@ class Checkpointer(EveryN, Checkpoint):
         if not isinstance(trainer.strategy, FSDPStrategy):  # that one gathers to the host by itself
             self._saver.prepare(sizes, trainer.strategy.root_device)
 
-    def _save(self, trainer: Trainer, prune: bool) -> None:
+    def _save(self, trainer: Trainer, prune: bool, interrupted: bool = False) -> None:
         assert self._saver is not None
-        with paused(trainer, "checkpoint"):
+        if trainer.global_step != self._iteration:  # this callback's turn in the step has not come
+            self._position.on_step_end()
+        with paused(trainer, "checkpoint"), trained_weights(trainer):
             self._saver.wait()
             checkpoint = internals.dump_checkpoint(trainer)
-            self._position.add_to(checkpoint)
+            self._position.add_to(checkpoint, interrupted)
+            self._early_stops.add_to(checkpoint)
             self._saver.save(checkpoint, trainer.global_step, prune)
         self._saved, self._prepared, self._after_epoch = trainer.global_step, True, False
 
-    def _save_and_wait(self, trainer: Trainer) -> str | None:
+    def _save_and_wait(self, trainer: Trainer, interrupted: bool = False) -> str | None:
         """Returns why the present state is not where it was asked to go, if it is not."""
         assert self._saver is not None
         if trainer.global_step != self._saved:
-            self._save(trainer, prune=not _is_unstable(trainer))
+            self._save(trainer, not _is_unstable(trainer), interrupted)
         self._saver.wait()
         self.best_model_path = self._saver.newest or self.best_model_path
         return self._saver.failure
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._training = False
         if self._after_epoch:
             self._save(trainer, prune=True)
         if failure := self._save_and_wait(trainer):
@@ -239,11 +295,22 @@ class Checkpointer(EveryN, Checkpoint):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit":
             self._position.load(checkpoint)
+            self._early_stops.load(checkpoint)
             self.best_model_path = self._io.loaded or ""
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        with suppress(Exception):  # a save in flight may finish, but its failure must not hide the first one
+        # A save's failure must not hide the first one. Other ranks would not join a save: they are in the next step.
+        with suppress(Exception):
+            can_save = isinstance(exception, Exception) and trainer.world_size == 1 and trainer.state.fn == "fit"
+            if can_save and self._training and self._is_between_steps(trainer) and not _is_unstable(trainer):
+                self._save_to_stop(trainer, interrupted=True)
+        self._training = False
+        with suppress(Exception):  # a save in flight may finish
             super().on_exception(trainer, pl_module, exception)
+
+
+def _in_long_task(trainer: Trainer) -> bool:
+    return any(task.is_running for task in callbacks_of(trainer, LongTask))
 
 
 def _is_unstable(trainer: Trainer) -> bool:

@@ -1,6 +1,7 @@
 import io
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
 from lightning_cosmos import contracts, storage
-from lightning_cosmos.callbacks.every_n import EveryN
+from lightning_cosmos.callbacks.checkpointer import Checkpointer
+from lightning_cosmos.callbacks.every_n import callbacks_of
+from lightning_cosmos.callbacks.long_task import LongTask
 from lightning_cosmos.callbacks.power_ema import averaged_weights
 from lightning_cosmos.callbacks.timing import paused
 from lightning_cosmos.callbacks.watchdog import feed_watchdogs
@@ -22,7 +25,7 @@ from lightning_cosmos.storage import uploads
 _MIN_TILE_PIXELS = 96  # tiny samples are enlarged to be seen
 
 
-class SamplePreview(EveryN):
+class SamplePreview(LongTask):
     """Write a grid of samples to `samples/iter_N.gif`, and to W&B, with the EMA weights if there are any.
 
     A `DiffusionModule` samples from the same noise each time, for `prompts` or else for validation captions. Other
@@ -33,7 +36,7 @@ class SamplePreview(EveryN):
         prompts: Captions to generate.
         num_samples: How many to generate, if there are no prompts.
         steps: Sampler steps.
-        guidance: Guidance strength; 0 is none.
+        guidance: Guidance strength; 0 is none. None is the model's own, as in `cosmos sample`.
         seed: Seed of the noise.
         fps: Playback rate.
         save_dir: A path or URL. By default the trainer's `default_root_dir`.
@@ -47,13 +50,13 @@ class SamplePreview(EveryN):
         prompts: Sequence[str] | None = None,
         num_samples: int = 4,
         steps: int = 35,
-        guidance: float = 0.0,
+        guidance: float | None = 0.0,
         seed: int = 0,
         fps: float = 8.0,
         save_dir: str | None = None,
         sample_fn: Callable[[Any], Tensor] | None = None,
     ) -> None:
-        super().__init__(every_n, barrier_after_run=False)
+        super().__init__(every_n)
         require(min(num_samples, steps, fps) > 0, "SamplePreview: num_samples, steps and fps must be positive.")
         self.prompts = [prompts] if isinstance(prompts, str) else list(prompts or [])
         self.num_samples = num_samples
@@ -67,10 +70,12 @@ class SamplePreview(EveryN):
         return super().is_due(trainer, iteration) or (bool(self.every_n) and iteration == trainer.max_steps)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_start(trainer, pl_module)
         self._can_sample = self.sample_fn is not None or isinstance(pl_module, contracts.Generates)
         if not self._can_sample and trainer.is_global_zero:
             log.warning(f"SamplePreview cannot draw from {type(pl_module).__name__}; give it a sample_fn.")
+        elif self.sample_fn is None and self.options["guidance"] == 0 and self.every_n and trainer.is_global_zero:
+            log.info("Previews use no guidance, unlike `cosmos sample`. For the same, set --preview.guidance null.")
+        super().on_train_start(trainer, pl_module)
 
     def _draw(self, trainer: Trainer, module: Any, batch: Any) -> tuple[Tensor, list[str]]:
         if self.sample_fn is not None:
@@ -78,14 +83,20 @@ class SamplePreview(EveryN):
         if isinstance(data := trainer.datamodule, contracts.HasPreviewBatch):  # type: ignore[attr-defined]
             batch = trainer.strategy.batch_to_device(data.preview_batch(self.num_samples))
         count = min(self.num_samples, contracts.batch_size(batch))
-        with trainer.precision_plugin.forward_context():
+
+        def stop_if_asked(*_: Any) -> None:
+            for saver in callbacks_of(trainer, Checkpointer)[-1:]:
+                saver.stop_if_asked(trainer)
+
+        with trainer.precision_plugin.forward_context(), ExitStack() as hooks:
+            for network in module.children():  # sampling can take minutes, and all ranks make the same calls
+                hooks.enter_context(network.register_forward_pre_hook(stop_if_asked, prepend=True))
             clips = module.generate_like(batch, prompts=self.prompts or None, count=count, **self.options)
         return clips, self.prompts or list(batch.get(contracts.CAPTION, []))[:count]
 
-    def every_n_impl(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, iteration: int
-    ) -> None:
-        if not self._can_sample:
+    def run(self, trainer: Trainer, pl_module: LightningModule, batch: Any, iteration: int) -> None:
+        needs_batch = self.sample_fn is None and not isinstance(trainer.datamodule, contracts.HasPreviewBatch)  # type: ignore[attr-defined]
+        if not self._can_sample or (needs_batch and batch is None):
             return
         with paused(trainer, "preview"):
             modes = {module: module.training for module in pl_module.modules()}

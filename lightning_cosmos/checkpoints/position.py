@@ -4,7 +4,7 @@ Lightning keeps counting an epoch's batches on resume, but reads them from the t
 epoch is shuffled again from the generators that it began with, and its trained batches are passed over.
 """
 
-import copy
+import functools
 import math
 import random
 from collections.abc import Callable
@@ -33,17 +33,19 @@ class Position:
         self._epoch_rng: dict[str, dict[str, Any]] = {}
         self._between_epochs = False
         self._epoch_closed = False
+        self._at_step_end: dict[str, Any] | None = None
         self._cut_short: dict[str, Any] | None = None  # the state before Lightning closed an epoch at a limit
 
     @property
     def is_ours_to_keep(self) -> bool:
         """Not for an endless loader, nor for one with a state of its own, or its data module's."""
-        datamodule = self._trainer.datamodule  # type: ignore[attr-defined]
-        return (
-            self._follows_loader
-            and 0 < self._trainer.num_training_batches < math.inf
-            and not any(hasattr(loader, "load_state_dict") for loader in internals.training_loaders(self._trainer))
-            and not (datamodule is not None and datamodule.state_dict())
+        return self._follows_loader and 0 < self._trainer.num_training_batches < math.inf and not self._has_own_state
+
+    @functools.cached_property
+    def _has_own_state(self) -> bool:
+        datamodule, loaders = self._trainer.datamodule, internals.training_loaders(self._trainer)  # type: ignore[attr-defined]
+        return any(hasattr(loader, "load_state_dict") for loader in loaders) or bool(
+            datamodule and datamodule.state_dict()
         )
 
     # Following the run
@@ -70,8 +72,13 @@ class Position:
         trainer = self._trainer
         self._between_epochs = trainer.is_last_batch
         stops = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
-        if stops and not self._between_epochs and self.is_ours_to_keep:
-            self._cut_short = copy.deepcopy(self._now())
+        self._at_step_end = self._now() if self.is_ours_to_keep else None
+        if stops and not self._between_epochs:
+            self._cut_short = self._at_step_end
+
+    def on_validation_end(self) -> None:
+        if self._at_step_end is not None and self._cut_short is None:
+            self._at_step_end["rng"] = self._capture()
 
     def on_epoch_end(self) -> None:
         self._between_epochs = self._cut_short is None  # also if a validation or the module ended it early
@@ -83,25 +90,25 @@ class Position:
     def _now(self) -> dict[str, Any]:
         trainer = self._trainer
         done = 0 if self._between_epochs else internals.batches_fetched(trainer)
-        loop = trainer.fit_loop.state_dict()
+        loop = trainer.fit_loop.state_dict()  # a copy
         return {"epoch": trainer.current_epoch, "done": done, "loop": loop, "rng": self._capture()}
 
     # Checkpoints
 
-    def add_to(self, checkpoint: dict[str, Any]) -> None:
-        """Every rank must call it."""
+    def add_to(self, checkpoint: dict[str, Any], interrupted: bool = False) -> None:
+        """Every rank must call it. `interrupted` stores the last step's end, in place of whatever has begun since."""
         trainer, ranks = self._trainer, Ranks.of(self._trainer)
         if not self.is_ours_to_keep:
             checkpoint[_RNG_KEY] = ranks.each(self._capture)
             return
-        state = self._cut_short or self._now()
+        state = (self._at_step_end if interrupted else self._cut_short) or self._now()
         checkpoint["epoch"], checkpoint["loops"]["fit_loop"] = state["epoch"], state["loop"]
         checkpoint[_RNG_KEY] = ranks.each(lambda: state["rng"])
         scalars = {key: torch.as_tensor(value) for key, value in trainer.callback_metrics.items()}
         checkpoint[_EPOCH_KEY] = {
             "length": trainer.num_training_batches,
             "done": state["done"],
-            "batch_finished": self._epoch_closed,
+            "batch_finished": trainer.training if interrupted else self._epoch_closed,
             "rng_states": ranks.each(lambda: self._epoch_rng),
             # A plateau schedule reads these at the epoch's end, and no validation may come before that.
             "metrics": {key: value.item() for key, value in scalars.items() if value.numel() == 1},
@@ -117,11 +124,27 @@ class Position:
         trainer, epoch = self._trainer, self._loaded_epoch
         if not epoch or not self.is_ours_to_keep or (epoch["done"] and epoch["length"] != trainer.num_training_batches):
             self._loaded_epoch = None
+            self._warn_of_restart()
             return False
         trainer.callback_metrics.update({key: torch.tensor(value) for key, value in epoch["metrics"].items()})
         if not epoch["done"]:
             internals.begin_next_epoch(trainer)
         return True
+
+    def _warn_of_restart(self) -> None:
+        trainer, trained = self._trainer, internals.batches_trained(self._trainer)
+        if (
+            trainer.ckpt_path
+            and trained
+            and self._follows_loader
+            and not self._has_own_state
+            and trainer.is_global_zero
+        ):
+            log.warning(
+                f"the training loader starts again at its first item, so this epoch's first {trained} batch(es) may be "
+                "trained on twice. To resume exactly, give the loader `state_dict` and `load_state_dict`, or a length "
+                "that stays the same, on the same number of ranks."
+            )
 
     def _replay(self, epoch: dict[str, Any]) -> None:
         trainer = self._trainer

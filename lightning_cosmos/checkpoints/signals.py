@@ -18,6 +18,7 @@ from lightning_cosmos import internals
 from lightning_cosmos.errors import log
 
 STOP_SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name))
+DATA_FAILED = 1000  # outranks every signal
 
 
 class StopRequests:
@@ -45,11 +46,12 @@ class StopRequests:
         with suppress(OSError):  # not through logging, whose lock the interrupted code may hold
             os.write(2, f"\n{signal.Signals(number).name}: finishing this step, then saving.{hint}\n".encode())
 
-    def agreed(self) -> int:
-        """The signal that any rank has received, or 0. Every rank must call it. It never waits for a GPU."""
+    def agreed(self, data_failed: bool = False) -> int:
+        """Any rank's signal or `DATA_FAILED`, or 0. Every rank must call it. It never waits for a GPU."""
+        reason = DATA_FAILED if data_failed else self._received
         if self._trainer.world_size == 1:
-            return self._received
-        flag = torch.tensor(self._received)
+            return reason
+        flag = torch.tensor(reason)
         dist.all_reduce(flag, dist.ReduceOp.MAX, self._group)
         return int(flag)
 

@@ -82,10 +82,6 @@ class DiffusionModule(Generation):
         with self._fast_path.lending(self._network, internals.attached_trainer(self)):
             return self.loss(batch)
 
-    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor | Mapping[str, Tensor]:
-        self._validation_batch = batch_idx
-        return self.loss(batch)
-
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         """Noise the batch's latents, and score the network's prediction. All randomness is the samples' own."""
         latents, text, given_BT, weights_BT, extra = self.model_inputs(batch)

@@ -39,7 +39,6 @@ class BatchInputs(StartWeights):
     text_encoder: TextEncoder | None
     extra_inputs: list[str]
     clip_size: tuple[int, ...] | None = None  # frames, height and width in training, if known
-    _validation_batch = 0
 
     def setup(self, stage: str) -> None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
@@ -129,7 +128,9 @@ class BatchInputs(StartWeights):
             return batch[contracts.SAMPLE_SEED]
         place = ("train", self.global_step) if self.training else ("validate",)  # someone else's loader
         trainer = internals.attached_trainer(self)
-        number = internals.micro_batch(trainer) if trainer and trainer.training else self._validation_batch
+        number = internals.micro_batch(trainer) if trainer and trainer.training else 0
+        if trainer and (trainer.evaluating or trainer.sanity_checking):
+            number = internals.evaluation_batch(trainer)
         rank, _ = contracts.data_rank(trainer)
         return [derive_seed(torch.initial_seed(), *place, number, rank, i) for i in range(count)]
 
