@@ -54,6 +54,16 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.expandtabs().split("\n")))
+
+
+def _escape(record: logging.LogRecord) -> bool:
+    """Messages quote users' paths and captions."""
+    record.msg, record.args = printable_lines(record.getMessage()), ()
+    return True
+
+
 class _Console(logging.Handler):
     """Prints without any set-up, and leaves the printing to an application that has its own."""
 
@@ -67,5 +77,6 @@ class _Console(logging.Handler):
             stream.flush()
 
 
+log.addFilter(_escape)
 log.addHandler(_Console())
 log.setLevel(logging.INFO)

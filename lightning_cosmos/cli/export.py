@@ -1,5 +1,6 @@
 from lightning_cosmos import runs
 from lightning_cosmos.cli.plain_parser import PlainParser
+from lightning_cosmos.errors import printable
 from lightning_cosmos.storage.redaction import redact
 
 
@@ -16,4 +17,4 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="by default float32")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
     options = vars(parser.parse_args(argv))
-    print(f"Wrote {redact(runs.export_run(**options))}")
+    print(printable(f"Wrote {redact(runs.export_run(**options))}"))

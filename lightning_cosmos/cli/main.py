@@ -7,7 +7,8 @@ import importlib
 import sys
 
 from lightning_cosmos import __version__
-from lightning_cosmos.errors import CosmosError, InputError, brief
+from lightning_cosmos.cli.rank_errors import is_news
+from lightning_cosmos.errors import CosmosError, InputError, brief, printable_lines
 from lightning_cosmos.runs.configs import shipped_configs
 
 COMMANDS = {
@@ -98,5 +99,6 @@ def main(argv: list[str] | None = None) -> int:
         cause = _ours_behind(error)
         if show_traceback or (message := _explain(cause)) is None:
             raise
-        print(f"Error: {message}", file=sys.stderr)
+        if argv is not None or is_news(message):
+            sys.stderr.write(f"Error: {printable_lines(message)}\n")  # in one piece, as ranks share the stream
         return 2 if _is_a_mistake(cause) else 1

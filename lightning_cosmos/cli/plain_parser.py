@@ -1,9 +1,18 @@
 import argparse
 import difflib
 import re
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from lightning_cosmos.errors import InputError
+
+
+class Once(argparse.Action):
+    """For an input that a second one would seem to add to, and would in fact replace."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
+        if getattr(namespace, self.dest, value) != value:
+            raise InputError(f"{option} is given twice, and takes one value. Run the command once for each.")
+        setattr(namespace, self.dest, value)
 
 
 class PlainParser(argparse.ArgumentParser):

@@ -1,7 +1,7 @@
 import os
 
 from lightning_cosmos.cli.plain_parser import PlainParser
-from lightning_cosmos.errors import RunError, explained, require
+from lightning_cosmos.errors import RunError, explained, printable, require
 from lightning_cosmos.storage.redaction import redact
 
 _SUFFIXES = (".png", ".svg", ".pdf")
@@ -21,4 +21,4 @@ def main(argv: list[str]) -> None:
     picture = encode_figure(plot_runs(*options.runs), suffix[1:])
     with explained(RunError, f"Cannot write {redact(out)}", "Choose another --out."):
         storage.write_bytes(out, picture)
-    print(f"Wrote {redact(out)}")
+    print(printable(f"Wrote {redact(out)}"))

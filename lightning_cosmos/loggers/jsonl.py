@@ -13,7 +13,19 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_cosmos import internals, storage
 from lightning_cosmos.errors import brief, log
-from lightning_cosmos.loggers.rows import EVAL_FILE, PARTS, STEP, TRAIN_FILE, Row, encode, merge, read_rows, to_json
+from lightning_cosmos.loggers.rows import (
+    EVAL_FILE,
+    EVALUATION,
+    PARTS,
+    STEP,
+    TRAIN_FILE,
+    Row,
+    encode,
+    merge,
+    place,
+    read_rows,
+    to_json,
+)
 from lightning_cosmos.storage import uploads
 
 _ROWS_PER_PART = 32
@@ -38,10 +50,10 @@ class _LocalFile:
         return self._tail[-1][STEP] if self._tail else -1
 
     def add(self, row: Row) -> None:
-        if row[STEP] == self.last_step:
+        if self._tail and place(row) == place(self._tail[-1]):
             self._tail[-1] = {**self._tail[-1], **row}
         else:
-            self.in_order &= row[STEP] > self.last_step
+            self.in_order &= row[STEP] >= self.last_step
             self._tail = [*self._tail[-_MAX_UNWRITTEN_ROWS:], row]
         settled, last = encode(self._tail[:-1]), encode(self._tail[-1:])
         try:
@@ -110,7 +122,7 @@ class JSONLLogger(Logger):
     """Write `metrics.jsonl`: one strict-JSON object a step, with `global_step`, `created_at` and all of its keys.
 
     Only rank 0 writes, and each row is flushed at once. NaN becomes null. The rows of `trainer.validate` and
-    `trainer.test` go to `metrics.eval.jsonl`.
+    `trainer.test` go to `metrics.eval.jsonl`, each call's with its own `evaluated_at`.
 
     Args:
         save_dir: A path or any fsspec URL.
@@ -132,6 +144,7 @@ class JSONLLogger(Logger):
         self._aim_at(TRAIN_FILE)
 
     def _aim_at(self, filename: str) -> None:
+        self.labels: Row = {EVALUATION: datetime.now(UTC).isoformat()} if filename == EVAL_FILE else {}  # on each row
         self._location = storage.join(self._save_dir, filename)
         self._remote = None if storage.is_local(self._save_dir) else _RemoteFile(self._location)
 
@@ -197,7 +210,7 @@ class JSONLLogger(Logger):
         named_step = values.pop(STEP, None)
         if step is None:
             step = file.last_step + 1 if named_step is None else named_step
-        row = {STEP: int(step), "created_at": datetime.now(UTC).isoformat(), **values}
+        row = {STEP: int(step), "created_at": datetime.now(UTC).isoformat(), **self.labels, **values}
         if step == 0:
             self._own_step_0 = merge([*self._own_step_0, row])
         file.add(row)

@@ -13,6 +13,7 @@ TRAIN_FILE = "metrics.jsonl"
 EVAL_FILE = "metrics.eval.jsonl"
 PARTS = ".parts"  # ends the name of the folder where a remote run that is still going keeps its newest rows
 STEP = "global_step"
+EVALUATION = "evaluated_at"  # tells apart the evaluations of one step
 
 Row = dict[str, Any]
 
@@ -34,12 +35,17 @@ def encode(rows: Iterable[Row]) -> bytes:
     return "".join(f"{json.dumps(row, allow_nan=False)}\n" for row in rows).encode()
 
 
+def place(row: Row) -> tuple[int, str]:
+    """Rows with the same place are one row."""
+    return row[STEP], str(row.get(EVALUATION, ""))
+
+
 def merge(rows: Iterable[Row]) -> list[Row]:
-    """Each step once, in order. Of two values for one key the later wins."""
-    by_step: dict[int, Row] = {}
+    """Each place once, in order. Of two values for one key the later wins."""
+    by_place: dict[tuple[int, str], Row] = {}
     for row in rows:
-        by_step.setdefault(row[STEP], {}).update(row)
-    return [by_step[step] for step in sorted(by_step)]
+        by_place.setdefault(place(row), {}).update(row)
+    return [by_place[key] for key in sorted(by_place)]
 
 
 def read_rows(file: str) -> list[Row]:

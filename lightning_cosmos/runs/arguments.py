@@ -25,7 +25,7 @@ def with_checked_configs(args: Sequence[str]) -> list[str]:
     for argument in pending:
         flag, equals, value = argument.partition("=")
         if flag not in ("--config", "-c"):
-            result.append(argument)
+            result.append("--ema=null" if argument == "--no-ema" else argument)  # as `sample` and `export` spell it
             typed += [flag] if flag.startswith("--") else []
             continue
         source = value if equals else next(pending, "")

@@ -1,23 +1,20 @@
-"""A run folder under the command line: its lock, its config, and whether it resumes."""
+"""A run folder under the command line: its config, and whether it resumes."""
 
 import os
-import platform
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from pathlib import Path
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints.find import UNKNOWN_RUN
-from lightning_cosmos.errors import InputError, RunError, brief, explained, log, require
-from lightning_cosmos.storage import leases
+from lightning_cosmos.errors import InputError, RunError, explained, log
 
 CONFIG_FILE = "config.yaml"
-_STORE_SECONDS = 30.0
+HELD_OUT_FILE = "held_out.txt"
+STORE_SECONDS = 30.0
 
 # What a checkpoint has settled. A change of one of these could not take effect, so it is refused.
 _OF_THE_MODEL = ("class_path", "net", "lora", "pretrained", "pretrained_ema", "init_from", "init_from_ema")
@@ -25,51 +22,10 @@ _SETTLED = ["seed_everything", "ckpt_path", "data.seed", "data.class_path"]
 _SETTLED += [f"model.{name}" for name in (*_OF_THE_MODEL, "optimizer.class_path", "optimizer.amsgrad")]
 
 
-@contextmanager
-def locked(folder: str) -> Iterator[None]:
-    """The lock ends with its process, however that ends."""
-    if not storage.is_local(folder):
-        with _leased(folder) if storage.is_s3(folder) else nullcontext():
-            yield
-        return
-    remedy, holder = "choose another --trainer.default_root_dir.", Path(folder, ".holder")
-    require(not os.path.isfile(folder), f"{folder} cannot be the run folder, as it is a file; {remedy}")
-    lock = FileLock(os.path.join(folder, ".lock"), blocking=False)
-    try:
-        os.makedirs(folder, exist_ok=True)
-        lock.acquire()
-        holder.write_text(f"pid {os.getpid()} on {platform.node()}")
-    except Timeout:
-        who = holder.read_text() if holder.exists() else "just started"
-        raise InputError(f"Another process ({who}) is training in {folder}. Stop it, or {remedy}") from None
-    except OSError as error:
-        require(os.path.isdir(folder), f"{folder} cannot be the run folder ({error.strerror}); {remedy}")
-        log.warning(f"{folder} cannot be locked ({brief(error)}); do not start a second run in it.")
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def _leased(folder: str) -> ExitStack:
-    def give_way(other: str) -> None:
-        log.error(f"Another process ({other}) took over {shown} while this one was out of reach, so this one ends.")
-        os._exit(1)  # an orderly end would save and prune in the other's folder
-
-    stack, shown = ExitStack(), storage.redact(folder)
-    with explained(RunError, f"Cannot read {shown}", UNKNOWN_RUN):
-        try:
-            stack.enter_context(leases.leased(folder, give_way))
-        except leases.Taken as who:
-            remedy = "Stop it, or choose another --trainer.default_root_dir."
-            raise InputError(f"Another process ({who}) is training in {shown}. {remedy}") from None
-    return stack
-
-
 def stored_config(folder: str) -> dict[str, Any] | None:
     with explained(RunError, f"Cannot read {storage.redact(folder)}", UNKNOWN_RUN):
         try:
-            data = storage.within(_STORE_SECONDS, lambda: storage.read_bytes(storage.join(folder, CONFIG_FILE)))
+            data = storage.within(STORE_SECONDS, lambda: storage.read_bytes(storage.join(folder, CONFIG_FILE)))
         except FileNotFoundError:
             return None
     with suppress(yaml.YAMLError):

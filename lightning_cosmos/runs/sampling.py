@@ -1,5 +1,6 @@
 """From a run and the user's files to a video file."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,9 +40,8 @@ def sample_run(
     **options: Any,
 ) -> storage.Location:
     """`cosmos sample`, with the same options: read the files, call `generate`, and save. Returns the file's name."""
-    out = out or next(name for n in range(1 << 30) if not os.path.exists(name := f"sample-{n}.mp4"))
-    suffix = os.path.splitext(out)[1].lower()
-    require(suffix in SUFFIXES, f"--out must end in {', '.join(SUFFIXES)}, not {suffix or 'nothing'}.")
+    suffix = os.path.splitext(out)[1].lower() if out else None
+    require(suffix in (None, *SUFFIXES), f"--out must end in {', '.join(SUFFIXES)}, not {suffix or 'nothing'}.")
     require(fps is None or 0.01 <= fps <= 1000, f"--fps is {fps}; use 0.01 to 1000.")
     require(given_frames is None or image or video, "--given_frames needs a --video to take them from.")
     place = usable_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
@@ -50,7 +50,11 @@ def sample_run(
     if suffix == ".png" and not (image or video):
         options.setdefault("num_frames", 1)
     size = module.sample_size(*map(options.get, ("num_frames", "height", "width")))
+    one_frame = "--num_frames is 1" if "num_frames" in options else "this run trained on images only"
+    if size[0] == 1 and suffix == ".mp4":
+        log.warning(f"{one_frame}, so {out} will have one frame. End --out in .png for a picture.")
     if source := image or video:
+        require(size[0] > 1, f"No frame can follow {source}: {one_frame}. Leave it out, or ask for more --num_frames.")
         options["given"] = _last_frames(source, bool(image), given_frames, size, module.tokenizer.temporal)
     elif size[0] > 1 and module.conditioning.needs_frames:
         log.warning("this run always trained with given frames, so expect a poor clip without --image or --video.")
@@ -63,6 +67,8 @@ def sample_run(
     if module.text_encoder is not None:
         module.text_encoder.unload()  # T5-11B would take 10 GB from the sampler and the decoder
     clips = module.generate(text, negative_prompt=negative, **{"guidance": None, **options})
+    suffix = suffix or (".png" if size[0] == 1 else ".mp4")
+    out = out or next(name for n in itertools.count() if not os.path.exists(name := f"sample-{n}{suffix}"))
     frames = clips[0].permute(1, 2, 3, 0).cpu().numpy()
     storage.write_bytes(out, encode_media(frames, suffix, fps or data.get("fps") or 16, OUTPUT_MARK))
     return out
@@ -75,7 +81,8 @@ def _last_frames(source: str, only_one: bool, count: int | None, size: tuple[int
         most = min(available, size[0] - 1)
         count = (1 + temporal if most > temporal else 1) if count is None else count
         require(count in range(1, count + 1, temporal), f"--given_frames is {count}; use 1, {1 + temporal}, and so on.")
-        require(count <= most, f"{count} given frame(s) need a longer --video, or more than {size[0]} --num_frames.")
+        require(count <= available, f"It has {available} frame(s), and --given_frames is {count}. Lower that.")
+        require(count < size[0], f"{count} given frames leave none to generate. Raise --num_frames above {count}.")
         frames = read_frames(source, range(available - count, available), (size[1], size[2]))
     return torch.from_numpy(frames.copy()).permute(3, 0, 1, 2)[None]
 

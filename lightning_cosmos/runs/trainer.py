@@ -8,8 +8,10 @@ from lightning_cosmos import storage
 from lightning_cosmos.callbacks import Checkpointer
 from lightning_cosmos.checkpoints import find
 from lightning_cosmos.checkpoints.ranks import Ranks
-from lightning_cosmos.errors import log, require
+from lightning_cosmos.data import StreamDataModule
+from lightning_cosmos.errors import log, printable, require
 from lightning_cosmos.runs import folder as run_folder
+from lightning_cosmos.runs.claim import claimed
 from lightning_cosmos.storage import uploads
 
 
@@ -32,7 +34,7 @@ class RunTrainer(Trainer):
         root, (folder, fallback) = self.default_root_dir, self.checkpoint_folders()
         with ExitStack() as stack:
             if self.is_global_zero:
-                stack.enter_context(run_folder.locked(root))
+                stack.enter_context(claimed(root, lambda: self.has_trained))
             earlier = run_folder.stored_config(root)
             own = bool(find.list_checkpoints(folder, *([fallback] if earlier else [])))
             if earlier and own:
@@ -43,7 +45,7 @@ class RunTrainer(Trainer):
             start = kwargs.get("ckpt_path") or (folder if own else self.run_config.get("ckpt_path"))
             self.resuming = start is not None
             super().fit(model, *args, **{**kwargs, "ckpt_path": start})
-        if self.is_global_zero and not self.has_trained:
+        if self.is_global_zero and not self.has_trained and not self.should_stop:
             self._say_finished()
 
     def validate(self, model: LightningModule | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -113,6 +115,9 @@ class RunRecord(Callback):
             log.info(f"Changed since the last start: --{key} from {before} to {now}")
         if changed:  # only now, so that a start that fails leaves the working config in place
             run_folder.store_config(root, trainer.run_config, replaces_another=True)
+        if isinstance(data := trainer.datamodule, StreamDataModule) and data.held_out:
+            names = "".join(f"{printable(name)}\n" for name in sorted(data.held_out))
+            uploads.put(storage.join(root, run_folder.HELD_OUT_FILE), names.encode())
         if slurm_logs := os.environ.get("SLURM_LOG_DIR"):
             uploads.put(storage.join(slurm_logs, run_folder.CONFIG_FILE), run_folder.config_bytes(trainer.run_config))
 

@@ -25,6 +25,7 @@ from lightning_cosmos.modules.base import DEFAULT_OPTIMIZER
 from lightning_cosmos.runs import parse_errors
 from lightning_cosmos.runs.arguments import as_option, with_checked_configs
 from lightning_cosmos.runs.corrected_configs import with_values_kept
+from lightning_cosmos.runs.evaluation_labels import EvaluationLabels
 from lightning_cosmos.runs.trainer import RunRecord, RunTrainer
 
 # The standard set, by option name, in the order that they run. `--NAME null` turns one off.
@@ -156,6 +157,7 @@ class CosmosCLI(LightningCLI):
         trainer = super().instantiate_trainer(callbacks=chosen, logger=loggers or False, enable_checkpointing=saves)
         assert isinstance(trainer, RunTrainer)
         trainer.run_config = self.plain_config
+        trainer.callbacks.insert(0, EvaluationLabels())  # type: ignore[attr-defined]
         if self.command == "fit":
             trainer.callbacks.insert(0, RunRecord())  # type: ignore[attr-defined]
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:

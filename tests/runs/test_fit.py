@@ -183,5 +183,5 @@ def test_a_run_on_s3(bucket, finished, tmp_path, monkeypatch):
         fit(f"{bucket}/run", {"trainer.max_steps": steps, "checkpoint.keep": 1})
     assert_same_run(f"{bucket}/run", finished)
     names = [name for name in storage.list_names(f"{bucket}/run") if "before" not in name]
-    assert names == ["checkpoints", "config.yaml", "job_env.yaml", "metrics.jsonl", "samples"]
+    assert names == ["checkpoints", "config.yaml", "held_out.txt", "job_env.yaml", "metrics.jsonl", "samples"]
     assert not list(tmp_path.iterdir())

@@ -81,7 +81,7 @@ def test_a_video_is_continued_from_its_last_frames(tmp_path):
         (["--embedding=empty.png"], "empty.png: not a known kind"),
         (["--given_frames=5"], "needs a --video"),
         (["--video=in.mp4", "--given_frames=3"], "use 1, 5, and so on"),
-        (["--video=in.mp4", "--given_frames=5"], "need a longer --video"),
+        (["--video=in.mp4", "--given_frames=5"], "It has 4 frame(s)"),
     ],
 )
 def test_refusals(run, tmp_path, monkeypatch, capsys, options, message):
@@ -122,3 +122,22 @@ def test_generate_and_the_command_give_the_same_pixels_in_every_precision(tmp_pa
         assert np.array_equal(pixels[dtype], torch.cat(clip.unbind(1), -1).permute(1, 2, 0))
     assert not np.array_equal(pixels["float32"], pixels["bfloat16"])
     assert np.array_equal(pixels[None], pixels["bfloat16" if device == "cuda" else "float32"])
+
+
+def test_a_run_on_images_draws_a_picture_and_says_why_it_continues_none(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photos").mkdir()
+    write_image(tmp_path / "photos/a.png")
+    commands.fit(tmp_path / "run", {"data.root": "photos", "trainer.max_steps": 1, "preview": None})
+    cosmos("sample", "run", "--steps=1")
+    assert Image.open("sample-0.png").size == (8, 8)
+    assert "this run trained on images only" in refusal(capsys, "sample", "run", "--image=photos/a.png")
+    cosmos("sample", "run", "--steps=1", "--image=photos/a.png", "--num_frames=3")
+    assert len(decode_all("sample-0.mp4")) == 3
+    cosmos("sample", "run", "--steps=1", "--out=still.mp4")
+    assert "still.mp4 will have one frame" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("option", ["--prompt", "--negative_prompt", "--image"])
+def test_a_second_input_is_not_dropped(run, capsys, option):
+    assert f"{option} is given twice" in refusal(capsys, "sample", run, option, "a", option, "b")
