@@ -25,7 +25,7 @@ class GradClip(WindowedCallback):
     """Zero non-finite gradient entries, clip the global L2 norm, and record the norm before clipping.
 
     Each optimizer's gradients are clipped together, at its step. Logs `clip_grad_norm/{image,video,global}` and
-    `clip_grad_norm/nonfinite_steps`.
+    `clip_grad_norm/nonfinite_steps`, and with several optimizers each one's as `clip_grad_norm/optimizer_i`.
 
     Args:
         clip_norm: The largest norm allowed; `.inf` only records.
@@ -84,6 +84,8 @@ class GradClip(WindowedCallback):
         if trainer.is_global_zero:  # every rank has the same figures
             self._window.add(modality or "other", norm)
             self._window.add("nonfinite", self.last_nonfinite)
+            if len(optimizers := trainer.optimizers) > 1 and optimizer in optimizers:
+                self._window.add(f"optimizer_{optimizers.index(optimizer)}", norm)
 
     def clip(self, optimizer: Optimizer, device: torch.device) -> tuple[Tensor | float, Tensor | float] | None:
         """Returns the norm before clipping, and 1 or 0 for whether any entry was not finite."""
@@ -128,6 +130,7 @@ class GradClip(WindowedCallback):
     ) -> None:
         totals = self._window.close(trainer)
         norms = {"image": totals["image"], "video": totals["video"], "global": combine(totals[n] for n in _NORMS)}
+        norms |= {name: total for name, total in totals.items() if name.startswith("optimizer_")}
         row = {f"clip_grad_norm/{name}": total.mean for name, total in norms.items() if total.weight}
         row["clip_grad_norm/nonfinite_steps"] = round(totals["nonfinite"].sum)
         emit(trainer, {**row, "iteration": iteration}, iteration)

@@ -12,6 +12,9 @@ from lightning_cosmos.callbacks.window import WindowedCallback, across_ranks, as
 from lightning_cosmos.errors import log, require
 from lightning_cosmos.storage import uploads
 
+# Dense FLOP/s in bf16 and in float32, by a part of the name. Lightning's table lacks these, or has their sparse peaks.
+_PEAKS = {"H100 NVL": (835e12, 60e12), "H200 NVL": (835e12, 60e12), "H200": (989e12, 67e12)}
+
 
 class IterSpeed(PauseAware, WindowedCallback):
     """Print the first updates one by one, then report seconds per iteration and throughput.
@@ -143,4 +146,9 @@ def _known_peak(trainer: Trainer) -> float | None:
     device = trainer.strategy.root_device
     if device.type != "cuda":
         return None
-    return get_available_flops(device, torch.bfloat16 if "16" in trainer.precision else torch.float32)
+    is_half, name = "16" in trainer.precision, torch.cuda.get_device_name(device)
+    for part, (bf16, float32) in _PEAKS.items():
+        if part in name:
+            uses_tf32 = torch.get_float32_matmul_precision() != "highest"
+            return bf16 if is_half else bf16 / 2 if uses_tf32 else float32
+    return get_available_flops(device, torch.bfloat16 if is_half else torch.float32)

@@ -1,3 +1,4 @@
+import re
 import time
 from datetime import timedelta
 from typing import Any
@@ -11,7 +12,10 @@ _SECONDS_BETWEEN_LINES = 30.0
 
 
 class StepProgressBar(ProgressBar):
-    """Progress in optimizer steps, with the losses of `LossRecord` and the time left. Piped, it prints plain lines."""
+    """Progress in optimizer steps, with the time left. Piped, it prints plain lines.
+
+    It shows the losses of `LossRecord`, and what the module logs with `prog_bar=True`.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -48,7 +52,9 @@ class StepProgressBar(ProgressBar):
     def _status(self, trainer: Trainer) -> str:
         parts = [f"Step {self._step}" + (f"/{self._total}" if self._total else "")]
         metrics = trainer.callback_metrics
-        parts += [f"{key} {float(metrics[key]):.4g}" for key in ("train/loss", "val/loss") if key in metrics]
+        named = [key for key in metrics if "train/loss" not in metrics and re.fullmatch(r"train/\w*loss", key)]
+        shown = {key: metrics[key] for key in ("train/loss", *named, "val/loss") if key in metrics}
+        parts += [f"{key} {float(value):.4g}" for key, value in (shown | trainer.progress_bar_metrics).items()]
         if self._total and self._step > self._first_step + 1:
             pace = (time.monotonic() - self._began) / (self._step - self._first_step - 1)
             parts.append(f"{timedelta(seconds=round(pace * max(0, self._total - self._step)))} left")

@@ -6,6 +6,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
+import torch
 import yaml
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
@@ -19,6 +20,7 @@ from lightning_cosmos.callbacks import (
     progress_bar,
     timing,
 )
+from lightning_cosmos.callbacks.iter_speed import _known_peak
 from tests.toy import Toy, make_trainer, toy_loader
 
 
@@ -116,3 +118,17 @@ def test_the_bar_moves_without_a_thread(clock, capsys, monkeypatch):
     make_trainer(StepProgressBar(), watch, max_steps=3).fit(Costly(clock), toy_loader())
     assert during <= before
     assert re.findall(r"Step (\d)/3", capsys.readouterr().out)[:3] == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize(
+    "name, precision, peak",
+    [
+        ("NVIDIA H200", "bf16-mixed", 989e12),
+        ("NVIDIA H200 NVL", "bf16-true", 835e12),
+        ("NVIDIA H200", "32-true", 67e12),
+    ],
+)
+def test_mfu_uses_the_dense_peak_of_the_data_sheet(monkeypatch, name, precision, peak):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
+    trainer = SimpleNamespace(strategy=SimpleNamespace(root_device=torch.device("cuda")), precision=precision)
+    assert _known_peak(trainer) == peak
