@@ -20,7 +20,7 @@ test-gpu: .venv-test/.ready
 	$(PYTEST) -m gpu $(ARGS)
 
 soak: .venv-test/.ready
-	.venv-test/bin/python -c "from tests.checkpoints.kills import soak; soak(100)"
+	.venv-test/bin/python -m benchmarks.soak $(ARGS)
 
 lint: .venv-test/.ready
 	.venv-test/bin/ruff check .

@@ -1,7 +1,5 @@
-"""Killing real runs at random moments. `make soak` calls `soak`."""
+"""Killing real runs at random moments. `benchmarks/soak.py` does it at length."""
 
-import itertools
-import logging
 import multiprocessing
 import os
 import random
@@ -10,29 +8,31 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from lightning.pytorch import Callback
 
 from lightning_cosmos.checkpoints import format
 from lightning_cosmos.cli.main import main
-from tests.commands import LAYOUTS, arguments, assert_same_run, free_port
+from tests.commands import LAYOUTS, arguments, free_port
 
-# When to strike: after so many micro-batches, writes into a checkpoint, or milliseconds of training.
-COUNTS = {"accumulation": (8, 10, 11, 13, 14), "save": range(1, 1500), "clock": range(1, 900)}
+# When to strike: after so many micro-batches, writes into a checkpoint, milliseconds of training, or
+# milliseconds since the config was parsed.
+COUNTS = {"accumulation": (8, 10, 11, 13, 14), "save": range(1, 1500), "clock": range(1, 900), "start": range(1, 900)}
 
 
 class Assassin(Callback):
     """Sends a signal to its own job, as the environment's PLAN says: moment, count, signal, and a rank or "all"."""
 
-    def on_train_start(self, trainer, pl_module):
+    def __init__(self):
         self.moment, count, number, target = os.environ.get("PLAN", "never 0 0 all").split()
         self.left, self.number, self.target = int(count), int(number), target
-        if target not in ("all", str(trainer.global_rank)) or (target == "all" and trainer.global_rank):
+        if os.environ.get("LOCAL_RANK", "0") != target.replace("all", "0"):
             self.moment = "never"
+        if self.moment == "start":
+            self.strike_later()
+
+    def on_train_start(self, trainer, pl_module):
         if self.moment == "save":
             write = format._SealingWriter.write
             format._SealingWriter.write = lambda writer, data: (self.tick(), write(writer, data))[1]
@@ -47,12 +47,15 @@ class Assassin(Callback):
         # From another process, like a scheduler's: loader workers obey a SIGTERM from their own parent.
         subprocess.run(["sh", "-c", f"kill -{self.number} {target}"], check=True, start_new_session=True)
 
+    def strike_later(self):
+        self.moment = "never"
+        threading.Timer(self.left / 1000, self.strike).start()
+
     def on_after_backward(self, trainer, pl_module):
         if self.moment == "accumulation":
             self.tick()
         elif self.moment == "clock":
-            self.moment = "never"
-            threading.Timer(self.left / 1000, self.strike).start()
+            self.strike_later()
 
 
 def command(run, layout, steps):
@@ -106,36 +109,3 @@ def kill_then_finish(run, layout, steps, moments, seed):
         hits.append(moment)
     assert not run_job(run, layout, steps)
     return hits
-
-
-def soak(kills=100, seed=0):
-    import boto3
-    from moto.server import ThreadedMotoServer
-
-    import tests.conftest  # noqa: F401 (dummy keys, and no metadata service)
-
-    logging.getLogger("werkzeug").setLevel("ERROR")
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    boto3.client("s3").create_bucket(Bucket="soak")
-    steps, done, began = 50, Counter(), time.monotonic()
-    cases = list(itertools.product(("fsdp", "ddp", "single"), ("disk", "S3")))
-
-    def one_case(number):
-        layout, place = cases[number]
-        left = len(range(number, kills, len(cases)))
-        with tempfile.TemporaryDirectory() as folder:
-            run_job(f"{folder}/unbroken", layout, steps)
-            while left > 0:  # a run may finish before it has been killed often enough
-                run = f"{folder if place == 'disk' else 's3://soak'}/{layout}-{left}"
-                moments = list(itertools.islice(itertools.cycle(COUNTS), left))
-                hits = kill_then_finish(run, layout, steps, moments, f"{seed} {number} {left}")
-                assert_same_run(run, f"{folder}/unbroken")
-                done.update(hits)
-                left -= len(hits)
-                print(f"{layout} on {place}: bit-identical after {len(hits)} kills", flush=True)
-
-    with ThreadPoolExecutor(min(os.cpu_count(), len(cases))) as pool:
-        list(pool.map(one_case, range(len(cases))))
-    print(f"{done.total()} kills in {time.monotonic() - began:.0f} s: {dict(done)}")
