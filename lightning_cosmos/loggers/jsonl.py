@@ -2,6 +2,7 @@ import os
 import shutil
 import tempfile
 import time
+import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -12,7 +13,8 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_cosmos import internals, storage
-from lightning_cosmos.errors import brief, log
+from lightning_cosmos.errors import RunError, brief, log, printable
+from lightning_cosmos.loggers.local_file import LocalFile
 from lightning_cosmos.loggers.rows import (
     EVAL_FILE,
     EVALUATION,
@@ -22,53 +24,30 @@ from lightning_cosmos.loggers.rows import (
     Row,
     encode,
     merge,
-    place,
     read_rows,
+    spare_of,
     to_json,
 )
 from lightning_cosmos.storage import uploads
 
 _ROWS_PER_PART = 32
-_MAX_UNWRITTEN_ROWS = 10_000
 _STORE_SECONDS = 10.0  # the longest wait for a remote file's history, at the start and at the end
 
 
-class _LocalFile:
-    """Appends rows. The last one is rewritten in place while more keys arrive for its step."""
+def _temporary_file() -> str:
+    """Its folder is made by the first write, which may fail without harm."""
+    return os.path.join(tempfile.gettempdir(), f"cosmos-{uuid.uuid4().hex}", TRAIN_FILE)
 
-    def __init__(self, path: str, rows: list[Row]) -> None:
-        self.path = path
-        self.in_order = True
-        self._tail = rows[-1:]
-        self._tail_offset = len(encode(rows[:-1]))
-        self._failing = False
-        if rows or os.path.exists(path):
-            storage.write_bytes(path, encode(rows))
 
-    @property
-    def last_step(self) -> int:
-        return self._tail[-1][STEP] if self._tail else -1
-
-    def add(self, row: Row) -> None:
-        if self._tail and place(row) == place(self._tail[-1]):
-            self._tail[-1] = {**self._tail[-1], **row}
-        else:
-            self.in_order &= row[STEP] >= self.last_step
-            self._tail = [*self._tail[-_MAX_UNWRITTEN_ROWS:], row]
-        settled, last = encode(self._tail[:-1]), encode(self._tail[-1:])
-        try:
-            os.makedirs(os.path.dirname(self.path), exist_ok=True)
-            with open(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
-                file.seek(min(self._tail_offset, os.fstat(file.fileno()).st_size))
-                offset = file.tell() + len(settled)
-                file.write(settled + last)
-                file.truncate()
-        except OSError as error:
-            if not self._failing:
-                log.warning(f"cannot write {self.path} ({brief(error)}). Training goes on, and the rows will follow.")
-            self._failing = True
-            return
-        self._tail, self._tail_offset, self._failing = self._tail[-1:], offset, False
+def _put(location: str, data: bytes) -> bool:
+    """With no room on this machine for the queue, a remote file is written directly."""
+    if uploads.put(location, data):
+        return True
+    with suppress(Exception):
+        if not storage.is_local(location) and uploads.drain():
+            storage.within(_STORE_SECONDS, lambda: storage.write_bytes(location, data))
+            return True
+    return False
 
 
 class _RemoteFile:
@@ -77,6 +56,7 @@ class _RemoteFile:
     def __init__(self, url: str) -> None:
         self.url = url
         self.history_known = False  # until it is, writing the whole file would lose earlier rows
+        self.unwritten: list[Row] = []
         self._part: list[Row] = []
         self._part_name = ""
         self._whole_size = 0
@@ -90,25 +70,25 @@ class _RemoteFile:
         self.history_known = True
         return rows
 
-    def add(self, row: Row, mirror: str) -> None:
+    def add(self, row: Row, mirror: LocalFile) -> None:
         if not self._part or len(self._part) >= _ROWS_PER_PART:
             self._part, self._part_name = [], f"{time.time_ns():020d}.jsonl"
         self._part = merge([*self._part, row])
-        uploads.put(storage.join(self.url + PARTS, self._part_name), encode(self._part))
+        if not _put(storage.join(self.url + PARTS, self._part_name), encode(self._part)):
+            self.unwritten.append(row)
         with suppress(OSError):
-            if self.history_known and os.path.getsize(mirror) >= 2 * self._whole_size:
-                self._put_whole(storage.read_bytes(mirror))
+            if self.history_known and mirror.is_whole and os.path.getsize(mirror.path) >= 2 * self._whole_size:
+                self._put_whole(storage.read_bytes(mirror.path))
 
-    def _put_whole(self, data: bytes) -> None:
-        uploads.put(self.url, data)
+    def _put_whole(self, data: bytes) -> bool:
         self._whole_size = len(data)
+        return _put(self.url, data)
 
     def replace(self, rows: list[Row]) -> None:
         """Make the file hold just these rows, with no parts."""
-        if not self.history_known:
+        if not self.history_known or not self._put_whole(encode(rows)):
             return
-        self._put_whole(encode(rows))
-        self._part = []
+        self._part, self.unwritten = [], []
         if uploads.drain():
             # Listed now, so that a deletion that is slow to run cannot take newer parts with it.
             with suppress(Exception):
@@ -138,7 +118,7 @@ class JSONLLogger(Logger):
     def __init__(self, save_dir: str | os.PathLike[str]) -> None:
         super().__init__()
         self._save_dir = storage.normalize(save_dir)
-        self._file: _LocalFile | None = None
+        self._file: LocalFile | None = None
         self._starting: tuple[Trainer, int] | None = None  # a `fit` that has not rewound yet, and its step beforehand
         self._own_step_0: list[Row] = []  # logged before it is known whether this run is a new one
         self._aim_at(TRAIN_FILE)
@@ -168,28 +148,28 @@ class JSONLLogger(Logger):
             self.finalize("success")
             self._aim_at(EVAL_FILE)
 
-    def _open(self, up_to_step: float = float("inf")) -> _LocalFile:
+    def _open(self, up_to_step: float = float("inf")) -> LocalFile:
         """Bring the file to a clean state: each step once, in order, and no torn line."""
-        remote = self._remote
-        if self._file is not None:
-            path = self._file.path
-        else:
-            path = os.path.join(tempfile.mkdtemp(prefix="cosmos-"), TRAIN_FILE) if remote else self._location
+        remote, unwritten = self._remote, self._file.unwritten if self._file else []
+        first_path = _temporary_file() if remote else self._location
+        path = self._file.path if self._file else first_path
         try:
             earlier = remote.history() if remote and not remote.history_known else []
-            rows = merge([*earlier, *read_rows(path)])
+            rows = merge([*earlier, *read_rows(path), *unwritten])
             kept = [row for row in rows if row[STEP] <= up_to_step]
             if up_to_step == 0 and len(kept) < len(rows):  # a new run in a used folder: no checkpoint vouches for it
                 stem = self._location.removesuffix(".jsonl")
                 aside = f"{stem}.before-{time.strftime('%Y%m%d-%H%M%S')}.jsonl"
-                uploads.put(aside, encode(rows))
+                if not _put(aside, encode(rows)):
+                    shown = printable(storage.redact(aside))
+                    raise RunError(f"Cannot keep an earlier run's rows in {shown}. Free space, or use another folder.")
                 log.warning(f"this run starts at step 0, so an earlier one's rows move to {storage.redact(aside)}.")
                 kept = self._own_step_0
-            self._file = _LocalFile(path, kept)
+            self._file = LocalFile(path, kept, mirror=remote is not None)
         except OSError as error:
-            spare = os.path.join(tempfile.mkdtemp(prefix="cosmos-"), TRAIN_FILE)
+            spare = _temporary_file()
             log.warning(f"cannot open {path} ({brief(error)}). Training goes on, with metrics in {spare}.")
-            self._file = _LocalFile(spare, [])
+            self._file = LocalFile(spare, unwritten)
             return self._file
         if remote and rows:
             remote.replace(kept)
@@ -215,7 +195,7 @@ class JSONLLogger(Logger):
             self._own_step_0 = merge([*self._own_step_0, row])
         file.add(row)
         if self._remote:
-            self._remote.add(row, file.path)
+            self._remote.add(row, file)
 
     def _rewind_unasked(self, row_step: int | None) -> None:
         """Without our callbacks. While the trainer's step is 0, a checkpoint may yet be restored."""
@@ -226,13 +206,24 @@ class JSONLLogger(Logger):
 
     @rank_zero_only
     def finalize(self, status: str) -> None:
-        if (file := self._file) is not None:
-            if self._remote or not file.in_order:
-                self._open()
-            if self._remote and uploads.flush():
-                shutil.rmtree(os.path.dirname(file.path), ignore_errors=True)
+        location, lost = printable(storage.redact(self._location)), self._close()
         self._file, self._starting, self._own_step_0 = None, None, []
         self._aim_at(TRAIN_FILE)
+        if lost:
+            log.error(f"no disk takes these rows of {location}:\n{encode(lost).decode().rstrip()}")
+        if lost and status == "success":
+            raise RunError(f"{location} lacks the {len(lost)} row(s) above. Free some space, and append them to it.")
+
+    def _close(self) -> list[Row]:
+        """Returns the rows that are stored nowhere."""
+        if self._file is None and not os.path.exists(spare_of(self._location)):
+            return []
+        file = self._file if self._file and self._file.in_order and not self._remote else self._open()
+        if not self._remote:
+            return file.close()
+        if uploads.flush():
+            shutil.rmtree(os.path.dirname(file.path), ignore_errors=True)
+        return merge(self._remote.unwritten)
 
     def __enter__(self) -> "JSONLLogger":
         return self

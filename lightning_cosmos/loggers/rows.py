@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -48,16 +49,27 @@ def merge(rows: Iterable[Row]) -> list[Row]:
     return [by_place[key] for key in sorted(by_place)]
 
 
+def spare_of(file: str) -> str:
+    """Where the rows wait that a local file cannot take."""
+    return str(storage.cache_dir("unsent", file) / storage.name(file))
+
+
+def _rows_in(file: str) -> Iterator[Row]:
+    with suppress(FileNotFoundError):
+        for line in storage.read_bytes(file).splitlines():
+            with suppress(ValueError):
+                row = json.loads(line, parse_constant=lambda _: None)
+                if isinstance(row, dict) and isinstance(row.get(STEP), int):
+                    yield row
+
+
 def read_rows(file: str) -> list[Row]:
-    """The rows of a file and its parts; none if it is missing. Torn lines are passed over."""
-    parts, rows = file + PARTS, []
-    for source in [file, *(storage.join(parts, name) for name in storage.list_names(parts))]:
-        with suppress(FileNotFoundError):
-            for line in storage.read_bytes(source).splitlines():
-                with suppress(ValueError):
-                    row = json.loads(line, parse_constant=lambda _: None)
-                    if isinstance(row, dict) and isinstance(row.get(STEP), int):
-                        rows.append(row)
+    """The rows of a file, its parts and its spare; none if it is missing. Torn lines are passed over."""
+    parts = [storage.join(file + PARTS, name) for name in storage.list_names(file + PARTS)]
+    rows = [row for source in [file, *parts] for row in _rows_in(source)]
+    if os.path.isdir(storage.parent(file)) and os.path.exists(spare := spare_of(file)):
+        # Either may be the stale one: the run may have gone on elsewhere, or the file may have missed a rewind.
+        rows = sorted([*rows, *_rows_in(spare)], key=lambda row: str(row.get("created_at", "")))
     return merge(rows)
 
 
