@@ -15,9 +15,30 @@ from lightning_cosmos import internals, storage
 from lightning_cosmos.errors import brief, log, require
 from lightning_cosmos.loggers.rows import EVAL_FILE, STEP, load_metrics
 from lightning_cosmos.storage import uploads
+from lightning_cosmos.storage.redaction import redact_prose
 
 ID_FILE = "wandb_id.txt"
 _OURS = {"self", "save_dir", "dir", "config_exclude_keys", "config_include_keys", "anonymous", "tensorboard"}
+_LABELS = {
+    "name": "run_name",
+    "group": "run_group",
+    "job_type": "run_job_type",
+    "tags": "run_tags",
+    "notes": "run_notes",
+}
+
+
+def _public(value: Any) -> Any:
+    return storage.redact(value, redact_prose)
+
+
+def _as_stored(value: Any) -> Any:
+    """A config's objects end up in W&B as their text. Those whose text holds a password become text here."""
+    if isinstance(value, Mapping):
+        return {key: _as_stored(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_stored(item) for item in value]
+    return value if redact_prose(text := str(value)) == text else text
 
 
 class WandbRunLogger(WandbLogger):
@@ -74,6 +95,7 @@ class WandbRunLogger(WandbLogger):
         self.anonymous = anonymous
         self.options: dict[str, Any] = {name: given[name] for name in given.keys() - _OURS if given[name] is not None}
         self.options["project"] = project or os.environ.get("WANDB_PROJECT", "lightning_cosmos")
+        self.options |= {name: _public(self.options[name]) for name in _LABELS.keys() & self.options.keys()}
         self.options |= {"sync_tensorboard": True} if tensorboard else {}
         self._reset()
 
@@ -119,6 +141,9 @@ class WandbRunLogger(WandbLogger):
             log.warning("W&B no longer has anonymous runs; `anonymous` has no effect.")
         os.makedirs(self.local_folder, exist_ok=True)
         settings = wandb.setup().settings
+        for name, setting in _LABELS.items():  # W&B takes these from the environment too
+            if label := getattr(settings, setting):
+                options.setdefault(name, _public(label))
         options.setdefault("mode", os.environ.get("WANDB_MODE") or settings.mode)
         later = f"`wandb sync {self.local_folder}/wandb/offline-run-*` sends the run later."
         if options["mode"] in ("online", "shared") and not _has_api_key(settings):
@@ -132,7 +157,7 @@ class WandbRunLogger(WandbLogger):
 
     def _open(self, options: dict[str, Any]) -> None:
         if options["mode"] == "offline":
-            options = {**options, "resume": None, "force": None}  # W&B would only warn that it ignores them
+            options = {**options, "force": None}  # W&B would only warn that it ignores it
         # W&B's own record of the command line, console and git remote would bypass our redaction.
         private = {"x_disable_meta": True, "disable_git": True, "console": "off"}
         super().__init__(save_dir=self.local_folder, settings=private, **options)
@@ -144,7 +169,25 @@ class WandbRunLogger(WandbLogger):
         include, exclude = self.config_keys
         items = (params if isinstance(params, Mapping) else vars(params)).items()
         chosen = {key: value for key, value in items if key not in exclude and (not include or key in include)}
-        super().log_hyperparams(storage.redact(chosen))
+        super().log_hyperparams(_public(_as_stored(chosen)))
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        super().log_metrics(_public(metrics), step)
+
+    def log_table(
+        self, key: str, columns: Any = None, data: Any = None, dataframe: Any = None, step: int | None = None
+    ) -> None:
+        frame = None if dataframe is None else dataframe.map(_public)
+        super().log_table(key, _public(columns), _public(data), frame, step)
+
+    def log_image(self, key: str, images: list[Any], step: int | None = None, **kwargs: Any) -> None:
+        super().log_image(key, images, step, **_public(kwargs))
+
+    def log_audio(self, key: str, audios: list[Any], step: int | None = None, **kwargs: Any) -> None:
+        super().log_audio(key, audios, step, **_public(kwargs))
+
+    def log_video(self, key: str, videos: list[Any], step: int | None = None, **kwargs: Any) -> None:
+        super().log_video(key, videos, step, **_public(kwargs))
 
     @rank_zero_only
     def finalize(self, status: str) -> None:

@@ -3,16 +3,18 @@
 import json
 import struct
 import time
+from argparse import Namespace
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from lightning_cosmos import storage
 from lightning_cosmos.callbacks import LossRecord
 from lightning_cosmos.cli.main import main
 from lightning_cosmos.loggers import JSONLLogger, WandbRunLogger
-from tests.commands import column, fit
+from tests.commands import column, fit, run_python
 from tests.toy import FailAt, Toy, make_trainer, toy_loader
 
 
@@ -64,6 +66,7 @@ def test_one_run_across_restarts_with_its_config_and_videos(tmp_path):
         fit(tmp_path, {"trainer.max_steps": steps, "wandb.entity": "team", **labels}, configs=["wandb"])
     first, second = runs_in(tmp_path)
     assert first.info.run_id == second.info.run_id == (tmp_path / "wandb_id.txt").read_text().strip()
+    assert second.info.resume  # or syncing it would not continue the first
     assert losses(first, second) == column(tmp_path, "train/loss") and list(losses(second)) == [6]
     info = first.info
     assert (info.project, info.entity, info.display_name) == ("lightning_cosmos", "team", "größe")
@@ -117,6 +120,34 @@ def test_no_credential_is_stored_anywhere(bucket, monkeypatch, tmp_path):
     assert all(any(name.endswith(end) for name in stored) for end in ("config.yaml", "job_env.yaml", ".ckpt", ".wandb"))
     assert [name for name, data in stored.items() if secret.encode() in data] == []
     assert not list(tmp_path.iterdir())
+
+
+SECRET = "hunter2hunter2"
+
+
+def files_with_the_secret(folder):
+    return [file for file in folder.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
+
+
+@pytest.mark.parametrize("text", [f"see https://me:{SECRET}@host/a", f"me:a/{SECRET}@host", f"password={SECRET} lr=1"])
+def test_no_text_takes_a_password_to_wandb(tmp_path, text):
+    logger = WandbRunLogger(str(tmp_path), name=text, group=text, job_type=text, tags=[text], notes=text)
+    logger.log_hyperparams({"a": [{"b": text}], "path": Path(text), "object": Namespace(url=text), text: 1})
+    logger.log_metrics({"text": text, "loss": 0.5}, 1)
+    logger.log_text("table", columns=["a"], data=[[text]], step=1)
+    logger.log_image("image", [np.zeros((4, 4, 3), np.uint8)], 1, caption=[text])
+    logger.finalize("success")
+    (run,) = runs_in(tmp_path)
+    assert not files_with_the_secret(tmp_path)
+    assert "REDACTED" in run.info.notes and run.history[1]["text"] == run.info.notes and run.history[1]["loss"] == 0.5
+
+
+@pytest.mark.slow
+def test_nor_does_the_environment(tmp_path):
+    labels = {f"WANDB_{name}": f"ftp://me:{SECRET}@host" for name in ("NAME", "NOTES", "TAGS", "RUN_GROUP", "JOB_TYPE")}
+    program = f"from {WandbRunLogger.__module__} import *; it = WandbRunLogger({str(tmp_path)!r})"
+    run_python("-c", f"{program}; it.log_metrics({{'a': 1}}, 1); it.finalize('success')", env=labels)
+    assert runs_in(tmp_path)[0].info.notes == "ftp://REDACTED@host" and not files_with_the_secret(tmp_path)
 
 
 def test_upload_replays_a_run_from_s3(bucket):
