@@ -16,6 +16,7 @@ from lightning_cosmos.checkpoints.format import DamagedCheckpoint
 from lightning_cosmos.checkpoints.io import copy_checkpoint
 from lightning_cosmos.storage.downloads import local_copy
 from tests.checkpoints.test_files import flip
+from tests.commands import run_python
 from tests.storage.stores import unreliable_store
 from tests.toy import Toy, make_trainer, toy_loader
 
@@ -121,3 +122,15 @@ def test_a_damaged_download_is_skipped_and_makes_room(bucket, folder, capsys, mo
     assert load_checkpoint(bucket)["global_step"] == 1
     assert f"skipping a damaged checkpoint: {newest} " in capsys.readouterr().err
     assert on_disk == [1, 1] and not folder.exists()
+
+
+def test_a_system_without_fcntl(bucket):
+    storage.write_bytes(f"{bucket}/a.ckpt", CONTENT)
+    program = f"""
+import sys
+sys.modules["fcntl"] = None
+from lightning_cosmos.storage import downloads, leases
+with leases.leased("{bucket}", print), downloads.local_copy("{bucket}/a.ckpt") as path:
+    print(len(open(path, "rb").read()), "bytes")
+"""
+    assert f"{len(CONTENT)} bytes" in run_python("-c", program)
