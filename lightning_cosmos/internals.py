@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
@@ -69,6 +69,22 @@ def batches_trained(trainer: Trainer) -> int:
     """Of the present epoch, while it has more."""
     progress = trainer.fit_loop.epoch_loop.batch_progress
     return 0 if progress.is_last_batch else progress.current.ready
+
+
+@contextmanager
+def self_log_at_global_step(trainer: Trainer) -> Iterator[None]:
+    """Lightning numbers the rows of `self.log` by batches that stepped, from 0. This gives them `global_step`."""
+    connector, loop = trainer._logger_connector, trainer.fit_loop.epoch_loop
+    log_metrics = connector.log_metrics
+
+    def renumbered(*args: Any, **kwargs: Any) -> None:
+        # `global_step` stays 0 in a module that steps its raw optimizers.
+        with patch.object(loop, "_batches_that_stepped", trainer.global_step or loop._batches_that_stepped):
+            log_metrics(*args, **kwargs)
+
+    is_done = "log_metrics" in vars(connector)
+    with nullcontext() if is_done else patch.object(connector, "log_metrics", renumbered):
+        yield
 
 
 def stop_at_step(trainer: Trainer, step: int) -> None:

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_cosmos import internals
 from lightning_cosmos.errors import require
 from lightning_cosmos.loggers.jsonl import JSONLLogger
 from lightning_cosmos.storage import uploads
@@ -52,6 +53,8 @@ class EveryN(ScopedCallback):
                 trainer.print(f"{iteration} updates done")
     """
 
+    _logs_rows = False  # beside those of `self.log`, which must then count steps the same way
+
     def __init__(
         self, every_n: int | None = None, step_size: int = 1, barrier_after_run: bool = True, run_at_start: bool = False
     ) -> None:
@@ -86,6 +89,8 @@ class EveryN(ScopedCallback):
             callback.check_start(trainer)
         self._iteration = trainer.global_step
         self.resources.callback(uploads.flush)
+        if self._logs_rows:
+            self.resources.enter_context(internals.self_log_at_global_step(trainer))
         for logger in trainer.loggers:
             if isinstance(logger, JSONLLogger):
                 logger.rewind(trainer.global_step)

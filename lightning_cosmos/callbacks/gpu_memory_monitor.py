@@ -37,6 +37,8 @@ class GPUMemoryMonitor(EveryN):
         print(monitor)
     """
 
+    _logs_rows = True
+
     def __init__(self, every_n: int | None = None, *, device: str | None = None) -> None:
         super().__init__(every_n, barrier_after_run=False)
         self._chosen = device

@@ -17,6 +17,8 @@ class OptimizerMonitor(EveryN):
         every_n: Optimizer steps between rows. None follows `trainer.log_every_n_steps`.
     """
 
+    _logs_rows = True
+
     def __init__(self, every_n: int | None = None) -> None:
         super().__init__(every_n, barrier_after_run=False)
         self._used: dict[str, Tensor | float] = {}

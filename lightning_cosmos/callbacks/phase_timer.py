@@ -14,6 +14,8 @@ _MAX_MARKS = 1 << 14
 class PhaseClock(PauseAware, EveryN):
     """Marks the end of each phase of a training step on a timeline."""
 
+    _logs_rows = True
+
     def __init__(self, every_n: int | None) -> None:
         super().__init__(every_n, barrier_after_run=False)
         self._timeline = Timeline()

@@ -153,6 +153,8 @@ class Window(Metric):
 class WindowedCallback(EveryN):
     """A periodic callback whose open window survives a checkpoint, on any number of ranks."""
 
+    _logs_rows = True
+
     def __init__(self, every_n: int | None) -> None:
         super().__init__(every_n, barrier_after_run=False)
         self._window = Window()

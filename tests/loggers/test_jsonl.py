@@ -76,8 +76,8 @@ def test_with_self_log_and_another_logger_each_step_ends_up_once(folder, tmp_pat
     )
     trainer.fit(Logging(), toy_loader())
     rows = strict_rows(folder)
-    assert [row["global_step"] for row in rows] == [0, 1, 2, 3]
-    assert {"theirs", "train/loss", "clip_grad_norm/global"} <= rows[1].keys()
+    assert [row["global_step"] for row in rows] == [1, 2, 3]
+    assert all({"theirs", "train/loss", "clip_grad_norm/global"} <= row.keys() for row in rows)
     assert "train/loss" in storage.read_bytes(f"{csv.log_dir}/metrics.csv").decode()
 
 
