@@ -91,7 +91,7 @@ class Upload(io.RawIOBase):
 
     def _finish_part(self) -> None:
         answer = self._requests.finish_oldest()
-        receipt = {key: answer[key] for key in ("ETag", "ChecksumSHA256") if key in answer}
+        receipt: dict[str, Any] = {key: answer[key] for key in ("ETag", "ChecksumSHA256") if key in answer}
         self._sent.append({"PartNumber": len(self._sent) + 1, **receipt})
         self._progress()
 
