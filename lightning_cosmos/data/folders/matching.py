@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from lightning_cosmos.data.folders import names
 
+_MOST_NAMESAKES = 20  # searching more for every row would take quadratic time
 _QUOTES = "\"'“”‘’"
 _ABSOLUTE = re.compile(r"/|~|\.\./|\w+:/")  # or otherwise rooted where we cannot know
 
@@ -26,7 +27,7 @@ def under(folder: str, paths: Sequence[str]) -> Sequence[str]:
 class Match(NamedTuple):
     media: str | None
     problem: str = ""
-    parts: int = 0  # how much of the path agrees
+    parts: int = 0  # how many agree, if only the ends of the paths do
 
 
 _MISSING = Match(None, "there is no such clip or image; correct the name")
@@ -91,6 +92,8 @@ class Matcher:
             whole = endings.get(f"/{ending}")
             if not (files := whole or endings.get(ending)):
                 continue
+            if 1 < len(files) < _MOST_NAMESAKES:  # masks and control clips are named after their samples
+                files = [file for file in files if not names.EXTRA_INPUT_FOLDER.search(file)] or files
             if len(files) > 1:
                 return Match(None, f"that could be {' or '.join(files[:3])}; give its path in the folder")
             # What the row has above the ending must be where the folder once was, not another folder of this one.

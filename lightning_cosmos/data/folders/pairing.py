@@ -14,7 +14,7 @@ from lightning_cosmos.data.folders.tables import Table
 from lightning_cosmos.errors import InputError, printable
 from lightning_cosmos.storage.reading import UnreadableFile
 
-_MAIN_FILE, _MAIN_TABLE, _OTHER_FILE, _OTHER_TABLE, _LAST = range(5)
+_MAIN_FILE, _MAIN_TABLE, _OTHER_FILE, _OTHER_TABLE, _LOOSE_ROW, _LAST = range(6)
 
 
 class CaptionFile(NamedTuple):
@@ -62,7 +62,7 @@ class Pairing:
             offers = [self._offer(n, file, pattern, files[file]) for n, (file, pattern) in enumerate(patterns.items())]
             self._choose(media, sorted(offers + self._rows.get(media, []), key=lambda offer: offer.rank))
         self._reject_extra_inputs()
-        bare = [media for media, caption in self.captions.items() if not caption]
+        bare = self._without_text()
         for table in tables:
             self._judge(table, bare)
         self._name_strays({*files, *(table.path for table in tables)}, tables, bare)
@@ -90,12 +90,13 @@ class Pairing:
         if table.problem or (self._choice.caption_file or table.path) != table.path:
             return
         rank, missing = _MAIN_TABLE if _is_main(table) else _OTHER_TABLE, []
-        for row, (media, problem, _) in zip(table.rows, matches, strict=True):
+        for row, (media, problem, parts) in zip(table.rows, matches, strict=True):
             where = f"{table.unit} {row.number} of {table.path}"
             if media is None:
                 missing.append(Skipped((folder_of(place) + row.file_name)[:500], f"named on {where}, but {problem}"))
             elif row.caption:
-                self._rows[media].append(_Offer(rank, table.path, table.path, row.caption, row=where))
+                offer = _Offer(_LOOSE_ROW if parts else rank, table.path, table.path, row.caption, row=where)
+                self._rows[media].append(offer)
         if len(missing) == len(matches) and rank != _MAIN_TABLE:  # it is about other files
             self.unread[table.path] = f"no row finds its file: {missing[0].path} is {missing[0].reason}"
         else:
@@ -134,9 +135,12 @@ class Pairing:
             self.sources[winner.option] += 1
             self._winners.add(winner.file)
 
+    def _without_text(self) -> list[str]:
+        return [media for media, text in self.captions.items() if not text and not self._layout.embedding_file(media)]
+
     def _reject_extra_inputs(self) -> None:
         """Masks and control clips. A caption of its own makes any file a sample."""
-        bare = [media for media, caption in self.captions.items() if not caption]
+        bare = self._without_text()
         owners: dict[str, list[str]] = defaultdict(list)
         for media in self._layout.media if bare else ():
             if not names.EXTRA_INPUT_FOLDER.search(media):
@@ -156,10 +160,14 @@ class Pairing:
 
     def _judge(self, table: Table, bare: Sequence[str]) -> None:
         """A table that was meant to give captions, and does not, stops everything unless other files stand in."""
-        if not table.problem or (self._choice.caption_file or table.path) != table.path:
+        if (table.rows and not table.problem) or (self._choice.caption_file or table.path) != table.path:
             return
         scope = self._matcher.scope(table.path)
         lacking = len(under(scope, bare))
+        if not table.problem:
+            if lacking and (_is_main(table) or names.CAPTION_WORD.search(table.path)):
+                self.unread[table.path] = "it has no rows; fill it in or delete it"
+            return
         is_needed = 2 * lacking > len(under(scope, self._layout.media))
         if _is_main(table):
             is_fatal = is_needed or bool(lacking and table.is_malformed)

@@ -155,6 +155,8 @@ def test_captions_that_are_needed_and_unusable_stop_the_scan(tmp_path, files, ch
         {"captions/y.json": {"caption": KITE}},
         {"metadata.parquet": "PAR1"},
         {"prompts.txt": KITE},
+        {"metadata.csv": "file_name,text\n"},
+        {"captions.json": ""},
         {"videos.txt": "z.mp4"},
         {"other.csv": "path,text\ny.mp4,x"},
         {"dataset.json": {"labels": [["z.mp4", 1]]}},
@@ -184,6 +186,21 @@ def test_a_row_never_takes_another_rows_file(tmp_path, media, names, wanted, wor
     content = "file_name,text\n" + "".join(f"{name},{number}\n" for number, name in enumerate(names))
     captions, said = read(tmp_path, {**dict.fromkeys(media), "metadata.csv": content})
     assert list(captions.values()) == wanted and words in said
+
+
+def test_an_exact_row_wins_over_one_that_only_ends_alike(tmp_path):
+    tables = {"metadata.csv": "file_name,text\n1.mp4,gone", "new/metadata.csv": "file_name,text\n1.mp4,x"}
+    assert read(tmp_path, {"new/1.mp4": None, **tables})[0] == {"new/1.mp4": "x"}
+
+
+def test_a_row_means_the_picture_and_not_its_mask(tmp_path):
+    files = {"img/z.png": None, "masks/z.png": None, "meta.json": {"z": {"caption": KITE}}}
+    assert read(tmp_path, files)[0] == {"img/z.png": KITE}
+
+
+def test_files_with_embeddings_need_no_table(tmp_path):
+    captions, said = read(tmp_path, {"z.mp4": None, "t5_xxl/z.pickle": "1", "train.json": POINTER})
+    assert captions == {"z.mp4": ""} and said.startswith("train.json is not read") and "No caption" not in said
 
 
 def test_a_split_keeps_to_its_own_folder(tmp_path):
