@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
+from jsonargparse import Namespace
 
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints import find
@@ -65,9 +66,21 @@ def _from_environment(default: int, *names: str) -> int:
     return next((int(os.environ[name]) for name in names if name in os.environ), default)
 
 
+class _CheckCLI(CosmosCLI):
+    """Builds no trainer and no weights, and leaves out a model that would have to be fetched."""
+
+    def instantiate_classes(self) -> None:
+        parts, model = Namespace(data=self.config.data), self.config.model
+        if not model.get("init_args.pretrained") and not model.get("init_args.init_from"):
+            parts.model = model
+        with torch.device("meta"):
+            made = self.parser.instantiate_classes(parts)
+        self.model, self.datamodule = made.get("model"), made.data
+
+
 def check_run(args: Sequence[str]) -> tuple[FolderIndex, list[str]]:
     """The files that `cosmos fit` would find with these options, and its warnings about them."""
-    cli = CosmosCLI(args, "prepare")
+    cli = _CheckCLI(args, "check")
     model, data = cli.model, cli.datamodule
     if not isinstance(data, FolderDataModule) or data.root is None:
         raise InputError("This config names no data folder. Give one: cosmos check DIR --config ...")

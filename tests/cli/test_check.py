@@ -139,3 +139,8 @@ def test_with_a_config_it_says_what_fit_says(folder, tmp_path, capsys):
     assert f"short.mp4: {report['skipped'][1]['reason']}" in fitted.err
     with pytest.raises(InputError, match="18"):
         main([str(folder), *options, "--height", "18"])
+
+
+def test_a_config_is_checked_without_its_weights(folder, tmp_path, capsys):
+    assert main([str(folder), "--config=predict2_2b_lora", f"--model.pretrained={tmp_path}/not-downloaded"]) == 0
+    assert "turned.mp4: too short" in capsys.readouterr().out

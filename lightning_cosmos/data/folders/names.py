@@ -19,7 +19,7 @@ UNSUPPORTED_TABLES = frozenset({"parquet", "xlsx", "xls", "ods"})
 # Every tuple from here on is in order of preference. NAME is a clip's or image's name, with or without its extension.
 NAME = "NAME"
 MEDIA_FOLDERS = ("videos", "images")  # in a companion's path, `metas` and the like take the place of these
-OTHER_MEDIA_FOLDERS = ("clips", "video", "image")
+OTHER_MEDIA_FOLDERS = ("clips", "video", "image")  # likewise, for OTHER_CAPTION_FILES
 EMBEDDING_FOLDERS = ("embeddings/", "t5_xxl/")
 EMBEDDING_EXTENSIONS = ("safetensors", "npy", "pickle", "pkl")
 
@@ -27,7 +27,7 @@ EMBEDDING_EXTENSIONS = ("safetensors", "npy", "pickle", "pkl")
 MAIN_CAPTION_FILES = ("NAME.txt", "metas/NAME.txt")
 MAIN_TABLES = ("metadata.csv", "metadata.jsonl")
 OTHER_CAPTION_FILES = (
-    *("NAME.caption", "captions/NAME.txt", "captions/NAME.caption", "prompts/NAME.txt"),
+    *("NAME.caption", "captions/NAME.txt", "captions/NAME.caption", "prompts/NAME.txt", "metas/NAME.txt"),
     *("captions/NAME.json", "metas/NAME.json", "NAME.json"),
 )
 CAPTION_EXTENSIONS = frozenset({"txt", "caption", "cap", "tags"})

@@ -14,7 +14,7 @@ from lightning_cosmos.storage.reading import Source, UnreadableFile
 _IN_A_RUN = re.compile(r"(metrics|eval)\.jsonl$|(checkpoints|samples)/iter_\d|shapes-\d+x\d+/|wandb/")
 # Callbacks and loggers write these wherever they are told to, also in a Trainer that stores no config.
 _OUTPUT = re.compile(
-    r"(?:^|/)(iter_\d{9}(?:\.|/)|lightning_logs/|wandb/(?:(?:offline-)?run-\d|latest-run)|(?:metrics|eval)\.jsonl$"
+    r"/(iter_\d{9}(?:\.|/)|lightning_logs/|wandb/(?:(?:offline-)?run-\d|latest-run)|(?:metrics|eval)\.jsonl$"
     r"|files/\d+-[\d.]+\.json$|(?:latents|text)/[\da-f-]{24,}\.safetensors)"
 )
 _DEFAULT_NAME = re.compile(r"(?:^|/)(sample-\d+\.mp4|curves\.png)$")
@@ -31,8 +31,8 @@ def without_outputs(root: str, stamps: Mapping[str, str]) -> tuple[dict[str, str
     if "" in runs:  # the data's own folder, of which only a part is output
         dropped |= {path: path[: path.find("/") + 1] for path in paths if _IN_A_RUN.match(path)}
     for path in paths:
-        if path not in dropped and (found := _OUTPUT.search(path)):
-            dropped[path] = path[: path.find("/", found.start(1)) + 1] or names.folder_of(path) + "iter_*"
+        if path not in dropped and (found := _OUTPUT.search(f"/{path}")):
+            dropped[path] = path[: path.find("/", found.start()) + 1] or names.folder_of(path) + "iter_*"
     places = {place for path, place in dropped.items() if names.extension(path) in names.MEDIA_EXTENSIONS}
     kept = {path: stamp for path, stamp in stamps.items() if path not in dropped}
     skipped = [Skipped(place, f"the output of a training run; {_REMEDY}") for place in sorted(places)]

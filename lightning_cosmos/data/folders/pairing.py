@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lightning_cosmos.data.folders import names
 from lightning_cosmos.data.folders.captions import check_length
-from lightning_cosmos.data.folders.layout import Layout, stem_of
+from lightning_cosmos.data.folders.layout import Layout, Origin, stem_of
 from lightning_cosmos.data.folders.listing import Skipped
 from lightning_cosmos.data.folders.matching import Matcher, under
 from lightning_cosmos.data.folders.names import base_name, extension, folder_of
@@ -39,7 +39,7 @@ class Pairing:
         self,
         root: str,
         layout: Layout,
-        candidates: Mapping[str, Mapping[str, str]],
+        candidates: Mapping[str, Mapping[str, Origin]],
         files: Mapping[str, CaptionFile],
         tables: Sequence[Table],
         choice: names.CaptionChoice,
@@ -58,8 +58,8 @@ class Pairing:
         self._winners: set[str] = set()
         for table in tables:
             self._add_rows(table)
-        for media, patterns in candidates.items():
-            offers = [self._offer(n, file, pattern, files[file]) for n, (file, pattern) in enumerate(patterns.items())]
+        for media, origins in candidates.items():
+            offers = [self._offer(file, *origin, files[file]) for file, origin in origins.items()]
             self._choose(media, sorted(offers + self._rows.get(media, []), key=lambda offer: offer.rank))
         self._reject_extra_inputs()
         bare = self._without_text()
@@ -71,8 +71,8 @@ class Pairing:
         self.notes = [Skipped(file, note) for file, messages in notes if file in self._winners for note in messages]
         self._check_choice()
 
-    def _offer(self, place: int, file: str, pattern: str, read: CaptionFile) -> _Offer:
-        rank = _MAIN_FILE if place == 0 and pattern in names.MAIN_CAPTION_FILES else _OTHER_FILE
+    def _offer(self, file: str, pattern: str, is_main: bool, read: CaptionFile) -> _Offer:
+        rank = _MAIN_FILE if is_main else _OTHER_FILE
         if self._choice.caption_column and extension(file) != "json":  # it has no such column
             rank = _LAST
         return _Offer(rank, file, pattern, read.caption, read.problem)
@@ -186,8 +186,10 @@ class Pairing:
         bare_stems, unsupported = set(map(stem_of, bare)), {stem_of(path) for path, _ in self._layout.skipped}
         with_lists = {folder_of(table.path) for table in tables if extension(table.path) == "txt"}
         for path in self._layout.others:
+            if path in read:
+                continue
             name, kind = base_name(path).lower(), extension(path)
-            if path in read or names.NOT_CAPTIONS.match(name) or stem_of(path) in unsupported:
+            if names.NOT_CAPTIONS.match(name) or stem_of(path) in unsupported:
                 continue
             if kind in names.UNSUPPORTED_TABLES:
                 self.unread[path] = f".{kind} tables are not supported; save it as CSV or JSON Lines"

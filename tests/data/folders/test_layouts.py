@@ -44,6 +44,7 @@ LAYOUTS = {  # the folder of z.mp4 and a.mp4, and the other files
     "transfer2.5": ("videos/", each("captions/NAME.json", lambda text: {"caption": text, "fps": 16})),
     "multiview": ("videos/front/", each("captions/front/NAME.json", lambda text: {"caption": text})),
     "captions folder": ("clips/", each("captions/NAME.txt")),
+    "metas for clips": ("clips/", each("metas/NAME.txt")),
     "diffsynth": ("", {"metadata.csv": table("video,prompt", "z.mp4", "a.mp4")}),
     "diffsynth json": ("", {"metadata.json": rows("video", "prompt")}),
     "finetrainers": ("v/", {"videos.txt": "v/z.mp4\r\nv/a.mp4\r\n\r\n", "prompt.txt": f"{KITE}\n\n{BOAT}"}),
@@ -201,6 +202,11 @@ def test_a_row_means_the_picture_and_not_its_mask(tmp_path):
 def test_files_with_embeddings_need_no_table(tmp_path):
     captions, said = read(tmp_path, {"z.mp4": None, "t5_xxl/z.pickle": "1", "train.json": POINTER})
     assert captions == {"z.mp4": ""} and said.startswith("train.json is not read") and "No caption" not in said
+
+
+def test_a_clips_folder_takes_its_rows_before_another_folders_metas(tmp_path):
+    files = {"clips/z.mp4": None, "videos/z.mp4": None, "metas/z.txt": KITE, "metadata.csv": "path,text\nclips/z.mp4,x"}
+    assert read(tmp_path, files) == ({"clips/z.mp4": "x", "videos/z.mp4": KITE}, "")
 
 
 def test_a_split_keeps_to_its_own_folder(tmp_path):
