@@ -1,11 +1,13 @@
-"""How many rows a precomputed text embedding must have."""
+"""How many rows a precomputed text embedding must have. `cosmos check` imports this without torch."""
 
-from typing import Any
+from __future__ import annotations
 
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
-from lightning_cosmos.contracts import pad_text
 from lightning_cosmos.errors import InputError, require
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # Predict2.5's text encoder pads the caption before it encodes, so every row counts and zeros can stand for none.
 REASON1_ROWS, REASON1_WIDTH = 512, 100352
@@ -34,6 +36,8 @@ def check_rows(text: Tensor) -> Tensor:
 
 def with_rows(text_LE: Tensor, length: int) -> Tensor:
     """Cut or padded with zeros, unless that would spoil it."""
+    from lightning_cosmos.contracts import pad_text
+
     if fault := row_fault(text_LE):
         raise InputError(fault)
     is_spoilt = text_LE.shape[-1] == REASON1_WIDTH and length != REASON1_ROWS
