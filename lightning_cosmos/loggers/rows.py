@@ -3,12 +3,12 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from lightning_cosmos import storage
-from lightning_cosmos.errors import InputError
+from lightning_cosmos.errors import InputError, listed, log, printable
 
 TRAIN_FILE = "metrics.jsonl"
 EVAL_FILE = "metrics.eval.jsonl"
@@ -54,13 +54,27 @@ def spare_of(file: str) -> str:
     return str(storage.cache_dir("unsent", file) / storage.name(file))
 
 
-def _rows_in(file: str) -> Iterator[Row]:
-    with suppress(FileNotFoundError):
-        for line in storage.read_bytes(file).splitlines():
-            with suppress(ValueError):
-                row = json.loads(line, parse_constant=lambda _: None)
-                if isinstance(row, dict) and isinstance(row.get(STEP), int):
-                    yield row
+def _parse(line: bytes) -> Row | None:
+    with suppress(ValueError, TypeError, LookupError, OverflowError):
+        row = json.loads(line, parse_constant=lambda _: None)
+        if (step := int(row[STEP])) == float(row[STEP]):  # pandas may have written it back as 1.0
+            return {**row, STEP: step}
+    return None
+
+
+def _rows_in(file: str) -> list[Row]:
+    try:
+        lines = storage.read_bytes(file).splitlines(keepends=True)
+    except FileNotFoundError:
+        return []
+    rows = {number: _parse(line) for number, line in enumerate(lines, 1) if line.strip()}
+    # A kill can tear the last line, and a live run may be writing it.
+    if others := [str(number) for number, row in rows.items() if not row and lines[number - 1].endswith(b"\n")]:
+        log.warning(
+            f"{printable(storage.redact(file))}: passing over line {listed(others)}. Each line must be one JSON object "
+            f"with a whole `{STEP}`."
+        )
+    return [row for row in rows.values() if row]
 
 
 def read_rows(file: str) -> list[Row]:
@@ -75,7 +89,7 @@ def read_rows(file: str) -> list[Row]:
 
 def load_metrics(run: storage.Location, *, filename: str = TRAIN_FILE) -> list[Row]:
     """A run's metrics, one dict a step: `pandas.DataFrame(load_metrics(run))`. The run may be live, or on S3."""
-    if storage.name(run).endswith(".jsonl"):
+    if storage.name(run).lower().endswith(".jsonl"):
         run, filename = storage.parent(run), storage.name(run)
     rows = read_rows(storage.join(run, filename))
     if not rows and not storage.list_names(run):

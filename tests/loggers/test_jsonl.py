@@ -195,3 +195,10 @@ def test_a_row_at_step_0_costs_a_resumed_run_nothing_and_joins_a_new_one(tmp_pat
     assert run(1, 3) == (1, 3, 0)
     assert run(2, 5, ckpt_path=tmp_path / "last.ckpt") == (2, 5, 0)
     assert run(3, 2) == (3, 2, 1)
+
+
+def test_a_file_that_was_edited_is_read_or_its_lines_are_named(tmp_path, capsys):
+    lines = ['{"global_step": 1.0}', "", '{"global_step": "2"}', '{"global_step": 3,}', '{"global_step": 4.5}', "[1]"]
+    (tmp_path / "a.JSONL").write_text("\r\n".join([*lines, '{"global_st']), encoding="utf-8-sig")
+    assert load_metrics(tmp_path / "a.JSONL") == [{"global_step": 1}, {"global_step": 2}]
+    assert f"{tmp_path}/a.JSONL: passing over line 4, 5, 6. " in capsys.readouterr().err
