@@ -112,7 +112,7 @@ def _report(index: FolderIndex) -> list[str]:
         lines += [f"  {path}: {reason}" for path, reason in group[:_LISTED_FILES]]
         if len(group) > _LISTED_FILES:
             lines.append(f"  ... and {len(group) - _LISTED_FILES:,} more like these (--json lists all)")
-    lines += [f"Captions: {caption_sources(index)}"] * bool(index.sources)
+    lines += [f"Captions found: {caption_sources(index)}"] * bool(index.sources)
     kinds = Counter(entry.kind for entry in index.usable)
     captioned = sum(bool(entry.caption) for entry in index.usable)
     embedded = sum(bool(entry.embedding) for entry in index.usable)

@@ -101,7 +101,7 @@ def test_unread_caption_files_and_the_option_that_reads_them(folder, capsys):
     assert [file["path"] for file in json.loads(printed.out)["unread"]] == ["sub/red.tags"]
     assert "Warning: sub/red.tags is not read" in printed.err
     main([str(folder), "--data.caption_file", "NAME.tags"])
-    assert "Captions: 1 from NAME.tags" in capsys.readouterr().out
+    assert "Captions found: 1 from NAME.tags" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,7 @@ class FolderDataModule(StreamDataModule):
         for message in [f"skipping {reason}" for reason in reasons] + advice:
             self._say(message, warn=True)
         if found.sources and self.root is not None:
-            self._say(f"Captions: {caption_sources(found)}")
+            self._say(f"Captions found: {caption_sources(found)}")
         return found.usable
 
     def latent_cache(self, module: Any) -> LatentCache:
