@@ -17,6 +17,8 @@ from lightning_cosmos.errors import InputError
 from lightning_cosmos.modules import DiffusionModule, export_run, load_module
 from lightning_cosmos.networks import CosmosDiT, LoRA
 from lightning_cosmos.networks.predict import releases
+from lightning_cosmos.parallel import FSDP2Strategy
+from tests.commands import on_ranks
 from tests.tiny_models import call_diffusers, inputs, transformer, without_torchvision, write_native
 from tests.toy import Batches, make_trainer
 
@@ -39,9 +41,9 @@ def assert_same_output(actual, expected):
     assert_close(output(actual), output(expected), rtol=1e-4, atol=1e-4)
 
 
-def train(module, run, *callbacks, steps=2, start=None):
+def train(module, run, *callbacks, steps=2, start=None, **options):
     batch = {"video": inputs()["x_BCTHW"], "t5_text_embeddings": inputs()["text_BLE"], "sample_seed": [1, 2]}
-    trainer = make_trainer(*callbacks, Checkpointer(), max_steps=steps, default_root_dir=run)
+    trainer = make_trainer(*callbacks, Checkpointer(), max_steps=steps, default_root_dir=run, **options)
     trainer.fit(module, Batches([batch] * 9), ckpt_path=start or find_checkpoint(run))
     return module
 
@@ -116,6 +118,20 @@ def test_a_branch_keeps_the_weights_that_it_takes_over_and_does_not_train(base, 
     branch = train(adapted(base, 1, init_from=start), tmp_path / "branch")
     assert_close(load_module(tmp_path / "branch").state_dict(), branch.state_dict(), rtol=0, atol=0)
     assert_same_output(CosmosDiT.from_pretrained(export_run(tmp_path / "branch", tmp_path / "out")), branch.net)
+
+
+def branch_under_fsdp(base, folder, *starts):
+    for number, start in enumerate(starts):
+        module = adapted(base, 1, also=ALSO_TRAINED[:1], init_from=start)
+        train(module, f"{folder}/{number}", devices=2, strategy=FSDP2Strategy())
+
+
+@pytest.mark.slow
+def test_a_branch_trains_alike_under_fsdp(base, tuned, tmp_path):
+    on_ranks(2, branch_under_fsdp, base, tmp_path, tuned[0], export_run(tuned[0], tmp_path / "lora.safetensors"))
+    alone = train(adapted(base, 1, also=ALSO_TRAINED[:1], init_from=str(tuned[0])), tmp_path / "alone")
+    for run in ("0", "1"):
+        assert_close(load_module(tmp_path / run).state_dict(), alone.state_dict(), rtol=1e-4, atol=1e-5)
 
 
 def test_a_continuation_with_other_adapters_is_refused(base, tuned, tmp_path):
