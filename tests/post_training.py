@@ -18,6 +18,7 @@ SMALL = {
     "model.optimizer.lr": 0.01,
     "model.scheduler.warm_up_steps": 0,
     "data.num_frames": 9,
+    "data.fps": None,
     "data.height": 32,
     "data.width": 32,
     "data.clip_stride": 9,

@@ -30,7 +30,8 @@ def with_values_kept(args: Sequence[str], run: str) -> list[str] | None:
     if not stored:
         return None
     last = max(places)
-    kept = {key: value for key, value in _EARLIER[places[last]].items() if stored.get(key, ...) == value}
+    typed = {arg.partition("=")[0].removeprefix("--").replace("init_args.", "") for arg in args[last + 1 :]}
+    kept = {k: v for k, v in _EARLIER[places[last]].items() if stored.get(k, ...) == v and k not in typed}
     if not kept or not find.list_checkpoints(stored.get("checkpoint.dirpath") or storage.join(run, find.FOLDER)):
         return None
     log.info(f"This run started with other values of {', '.join(kept)} than {places[last]} has, and keeps them.")

@@ -70,8 +70,9 @@ def test_a_shipped_config_keeps_every_option_and_its_value(name):
 def test_a_run_that_started_with_a_corrected_config_keeps_its_values(name, tmp_path):
     old = {key.replace("init_args.", ""): value for key, value in RELEASED["configs"][name].items()}
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(old))
-    args = with_checked_configs([f"--config={name}", "--data.fps=24"])
+    args = with_checked_configs([f"--config={name}", "--data.height=704"])
     assert with_values_kept(args, str(tmp_path)) is None  # it has trained nothing yet
     shutil.copytree(Path(__file__).parent / "3560f29/lora/checkpoints", tmp_path / "checkpoints")
     kept = [f"--{key}={json.dumps(old[key])}" for key in (key.replace("init_args.", "") for key in CORRECTED[name])]
-    assert with_values_kept(args, str(tmp_path)) == [args[0], *kept, "--data.fps=24"]
+    assert with_values_kept(args, str(tmp_path)) == [args[0], *kept, "--data.height=704"]
+    assert "--data.fps=null" not in (with_values_kept([*args, "--data.fps", "24"], str(tmp_path)) or [])

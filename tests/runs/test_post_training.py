@@ -158,7 +158,7 @@ def test_a_run_from_before_the_configs_were_corrected_resumes_with_its_own_value
     earlier = [
         f"--{key.replace('init_args.', '')}={json.dumps(released[key])}" for key in CORRECTED["predict2_2b_lora"]
     ]
-    options = flags(world.base, world.root, model=LORA)
+    options = [each for each in flags(world.base, world.root, model=LORA) if not each.startswith("--data.fps")]
     unbroken, run = fit(tmp_path / "unbroken", [*options, *earlier]), tmp_path / "run"
     fit(run, [*options, *earlier, "--trainer.max_steps=2"])
     assert "keeps them" not in capsys.readouterr().out
