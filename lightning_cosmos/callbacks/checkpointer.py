@@ -1,6 +1,5 @@
-import math
 import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -12,7 +11,7 @@ from torch import Tensor
 from lightning_cosmos import internals, storage
 from lightning_cosmos.callbacks.divergence_guard import DivergenceGuard
 from lightning_cosmos.callbacks.every_n import EveryN, callbacks_of
-from lightning_cosmos.callbacks.long_task import LongTask
+from lightning_cosmos.callbacks.long_task import LongTask, Outset
 from lightning_cosmos.callbacks.power_ema import PowerEMA, trained_weights
 from lightning_cosmos.callbacks.timing import paused
 from lightning_cosmos.callbacks.watchdog import feed_watchdogs
@@ -86,7 +85,6 @@ class Checkpointer(EveryN, Checkpoint):
         self._stop_put_off = False
         self._training = False
         self._mid_step = False
-        self._validates_in_step = False  # every rank has the same number of validation batches
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_saver": None, "_stop": None, "_position": None, "_early_stops": None}
@@ -155,6 +153,9 @@ class Checkpointer(EveryN, Checkpoint):
             warnings.filterwarnings("ignore", _RESTARTED_LOADER)
         self._training, self._mid_step = True, False
         self.stop_if_asked(trainer)
+        with self._position.loaded_generators() if self._stop else nullcontext():
+            for task in callbacks_of(trainer, LongTask) if self._stop else ():
+                task.redo_if_owed(trainer)
 
     def _before_epoch(self, trainer: Trainer) -> None:
         self._position.before_epoch()
@@ -184,23 +185,17 @@ class Checkpointer(EveryN, Checkpoint):
         if not self._prepared and trainer.strategy.root_device.type == "cuda":
             self._prepare(trainer, pl_module)
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._validates_in_step = False
-        if self._stop and trainer.state.fn == "fit" and not trainer.sanity_checking:
-            counts = set(Ranks.of(trainer).each(lambda: sum(trainer.num_val_batches)))
-            self._validates_in_step = trainer.world_size == 1 or (len(counts) == 1 and math.inf not in counts)
-            self.on_validation_batch_end(trainer, pl_module)
-
     def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        if self._validates_in_step and (not self._training or self._is_between_steps(trainer)):
+        # Only our loaders are known to give all ranks equally many batches.
+        in_step = trainer.world_size == 1 or isinstance(trainer.val_dataloaders, LookAheadLoader)
+        if in_step and trainer.state.fn == "fit" and _outset(trainer):
             self.stop_if_asked(trainer)
+
+    on_validation_start = on_validation_batch_end
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._training and trainer.state.fn == "fit":
             self._position.on_validation_end()
-
-    def _is_between_steps(self, trainer: Trainer) -> bool:
-        return _in_long_task(trainer) or not (self._mid_step or internals.is_in_a_batch(trainer))
 
     def stop_if_asked(self, trainer: Trainer) -> None:
         """Between steps, on every rank: save and end the run if any rank has had a signal, or has lost its data."""
@@ -210,10 +205,14 @@ class Checkpointer(EveryN, Checkpoint):
         failure = loader.failure if needs_data else None  # type: ignore[union-attr]
         if self._stop is None or not (reason := self._stop.agreed(failure is not None)):
             return
-        if reason != DATA_FAILED and is_last_step and _in_long_task(trainer):  # a finished run would never redo it
-            self._save_and_wait(trainer, interrupted=True)
+        outset = _outset(trainer)
+        can_save = outset is None or all(Ranks.of(trainer).each(lambda: outset.has_same_weights(trainer)))
+        if reason != DATA_FAILED and outset and (is_last_step or not can_save):  # a finished run would never redo it
+            if can_save:
+                self._save_and_wait(trainer, interrupted=True)
             return
-        self._save_to_stop(trainer, interrupted=trainer.validating or _in_long_task(trainer))
+        if can_save:
+            self._save_to_stop(trainer, interrupted=outset is not None)
         if reason == DATA_FAILED:
             Ranks.of(trainer).each(lambda: raise_if(failure))
         self._stop.exit(reason)
@@ -256,7 +255,8 @@ class Checkpointer(EveryN, Checkpoint):
         with paused(trainer, "checkpoint"), trained_weights(trainer):
             self._saver.wait()
             checkpoint = internals.dump_checkpoint(trainer)
-            self._position.add_to(checkpoint, interrupted)
+            outset = _outset(trainer)
+            self._position.add_to(checkpoint, interrupted, outset.generators if outset else None)
             self._early_stops.add_to(checkpoint)
             self._saver.save(checkpoint, trainer.global_step, prune)
         self._saved, self._prepared, self._after_epoch = trainer.global_step, True, False
@@ -302,15 +302,21 @@ class Checkpointer(EveryN, Checkpoint):
         # A save's failure must not hide the first one. Other ranks would not join a save: they are in the next step.
         with suppress(Exception):
             can_save = isinstance(exception, Exception) and trainer.world_size == 1 and trainer.state.fn == "fit"
-            if can_save and self._training and self._is_between_steps(trainer) and not _is_unstable(trainer):
+            if can_save and self._training and self._is_as_a_step_left_it(trainer) and not _is_unstable(trainer):
                 self._save_to_stop(trainer, interrupted=True)
         self._training = False
         with suppress(Exception):  # a save in flight may finish
             super().on_exception(trainer, pl_module, exception)
 
+    def _is_as_a_step_left_it(self, trainer: Trainer) -> bool:
+        if outset := _outset(trainer):
+            return outset.has_same_weights(trainer)
+        return trainer.training and not (self._mid_step or internals.is_in_a_batch(trainer))
 
-def _in_long_task(trainer: Trainer) -> bool:
-    return any(task.is_running for task in callbacks_of(trainer, LongTask))
+
+def _outset(trainer: Trainer) -> Outset | None:
+    """Of the validation or preview that is under way, if it is one of ours."""
+    return next((task.outset for task in callbacks_of(trainer, LongTask) if task.outset), None)
 
 
 def _is_unstable(trainer: Trainer) -> bool:

@@ -50,5 +50,5 @@ class Validation(LongTask):
             internals.run_validation(trainer)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.is_running:  # checkpoints that are saved for this validation must not ask for it again
+        if self.outset:  # checkpoints that are saved for this validation must not ask for it again
             self._done_at = trainer.global_step

@@ -7,7 +7,8 @@ epoch is shuffled again from the generators that it began with, and its trained 
 import functools
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 
 import numpy as np
@@ -85,7 +86,7 @@ class Position:
         self._epoch_closed = True
 
     def _capture(self) -> dict[str, Any]:
-        return _rng_state(self._trainer.strategy.root_device)
+        return rng_state(self._trainer.strategy.root_device)
 
     def _now(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -95,20 +96,23 @@ class Position:
 
     # Checkpoints
 
-    def add_to(self, checkpoint: dict[str, Any], interrupted: bool = False) -> None:
-        """Every rank must call it. `interrupted` stores the last step's end, in place of whatever has begun since."""
+    def add_to(self, checkpoint: dict[str, Any], interrupted: bool, generators: dict[str, Any] | None) -> None:
+        """Every rank must call it. `interrupted` stores the last step's end, in place of whatever has begun since.
+
+        `generators` are those from before a task of that step which is to be done again.
+        """
         trainer, ranks = self._trainer, Ranks.of(self._trainer)
         if not self.is_ours_to_keep:
-            checkpoint[_RNG_KEY] = ranks.each(self._capture)
+            checkpoint[_RNG_KEY] = ranks.each(lambda: generators or self._capture())
             return
         state = (self._at_step_end if interrupted else self._cut_short) or self._now()
         checkpoint["epoch"], checkpoint["loops"]["fit_loop"] = state["epoch"], state["loop"]
-        checkpoint[_RNG_KEY] = ranks.each(lambda: state["rng"])
+        checkpoint[_RNG_KEY] = ranks.each(lambda: generators or state["rng"])
         scalars = {key: torch.as_tensor(value) for key, value in trainer.callback_metrics.items()}
         checkpoint[_EPOCH_KEY] = {
             "length": trainer.num_training_batches,
             "done": state["done"],
-            "batch_finished": trainer.training if interrupted else self._epoch_closed,
+            "batch_finished": generators is None if interrupted else self._epoch_closed,
             "rng_states": ranks.each(lambda: self._epoch_rng),
             # A plateau schedule reads these at the epoch's end, and no validation may come before that.
             "metrics": {key: value.item() for key, value in scalars.items() if value.numel() == 1},
@@ -130,6 +134,18 @@ class Position:
         if not epoch["done"]:
             internals.begin_next_epoch(trainer)
         return True
+
+    @contextmanager
+    def loaded_generators(self) -> Iterator[None]:
+        """Inside, numbers are drawn from the checkpoint's generators, and training will go on from where they end."""
+        if self._loaded_rng is None:
+            yield
+            return
+        present, device = self._capture(), self._trainer.strategy.root_device
+        _set_rng_state(self._loaded_rng, device)
+        yield
+        self._loaded_rng = self._capture()
+        _set_rng_state(present, device)
 
     def _warn_of_restart(self) -> None:
         trainer, trained = self._trainer, internals.batches_trained(self._trainer)
@@ -167,7 +183,7 @@ class Position:
             self._loaded_rng = None
 
 
-def _rng_state(device: torch.device) -> dict[str, Any]:
+def rng_state(device: torch.device) -> dict[str, Any]:
     """The global generators, as data that a weights-only load accepts."""
     name, keys, *rest = cast(tuple, np.random.get_state())
     state = {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": (name, keys.tolist(), *rest)}

@@ -151,6 +151,7 @@ class StreamDataModule(LightningDataModule):
             internals.continue_endless_epoch(trainer)
             if trainer.max_epochs is not None and trainer.max_epochs >= 0:
                 internals.stop_at_step(trainer, self._stream.steps_for(trainer.max_epochs))
+        _ = self.clip_size  # now, because a save that follows the loss of the data cannot read a sample
         return self._loader(TrainingBatches(loader, self._stream, rank), self.num_workers, accumulation)
 
     def val_dataloader(self) -> DataLoader:
@@ -211,7 +212,11 @@ class StreamDataModule(LightningDataModule):
         held, before = split.follow(self._source, stored), self._contents
         same_options = chosen_by == [self.val_fraction, self.max_val_files]
         is_known = any(self._source.name(index) in held for index in self._source.indices())
-        if resumes or (same_options and is_known):
+        if resumes and not is_known and self._held_count:
+            self._hold_out({**held, **self.held_out})
+            problem = f"none of these files was held out before, so {self._held_count} are from now on"
+            self._say(f"{problem}. If the run has trained on them, their validation loss is too good.", warn=True)
+        elif resumes or (same_options and is_known):
             self._chosen_by = chosen_by
             self._hold_out(held)
             require(self._contents["files"] or not resumes, "Only held-out files are left. Restore the training files.")

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 from lightning.pytorch import LightningDataModule, seed_everything
-from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, LambdaCallback, ModelCheckpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_cosmos.callbacks import Checkpointer, LossRecord, Validation
@@ -209,3 +209,51 @@ def on_two_ranks(folder):
 @pytest.mark.slow
 def test_a_distributed_sampler_goes_on_in_its_epoch(tmp_path):
     on_ranks(2, on_two_ranks, tmp_path)
+
+
+class NoisyValidation(Project):
+    mishap = None
+
+    def validation_step(self, batch, batch_idx):
+        self.log("flat", 1.0)
+        torch.rand(1)
+        if self.mishap and self.global_step == self.mishap[0]:
+            self.mishap[1]()
+
+
+def terminate():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+@pytest.mark.parametrize("step", [3, EPOCH, 2 * EPOCH])
+@pytest.mark.parametrize("other_ema", [False, True])
+@pytest.mark.parametrize("action, error", [(terminate, SystemExit), (lambda: 1 / 0, ZeroDivisionError)])
+def test_a_stop_during_a_validation_changes_nothing(tmp_path, step, other_ema, action, error):
+    """Step 3 has the callback's validation, and the others Lightning's."""
+
+    def run(folder, mishap=None):
+        (model := NoisyValidation()).mishap = mishap
+        callbacks = [Validation(3), *([EMAWeightAveraging(decay=0.9)] if other_ema else [])]
+        return train(tmp_path / folder, *callbacks, model=model, every_n=2)
+
+    with pytest.raises(error):
+        run("run", (step, action))
+    if step == 3:
+        assert saved(tmp_path / "run/checkpoints")[-1] == (2 if other_ema and action is not terminate else 3)
+    assert torch.equal(flat_weights(run("run")), flat_weights(run("unbroken")))
+
+
+def validate_uneven_shards(folder):
+    class Shard(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(list(toy_loader().dataset)[: 2 + 3 * int(os.environ["LOCAL_RANK"])])
+
+    options = {"max_steps": 4, "devices": 2, "strategy": "ddp", "limit_val_batches": 100, "default_root_dir": folder}
+    trainer = make_trainer(Validation(2), Checkpointer(), **options)
+    trainer.fit(Toy(), toy_loader(), DataLoader(Shard()))
+
+
+@pytest.mark.slow
+def test_ranks_may_validate_different_numbers_of_batches(tmp_path):
+    on_ranks(2, validate_uneven_shards, tmp_path)
+    assert saved(tmp_path / "checkpoints") == [4]

@@ -6,15 +6,19 @@ import shutil
 import signal
 
 import pytest
+import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_cosmos import build, storage
+from lightning_cosmos.callbacks import Checkpointer
 from lightning_cosmos.checkpoints import load_checkpoint
 from lightning_cosmos.cli.main import main
+from lightning_cosmos.data import SampleSource, StreamDataModule
 from lightning_cosmos.data.folders.shapes import write_world
 from lightning_cosmos.errors import RunError
 from tests.commands import arguments, assert_same_run, column, cosmos, fit, options
+from tests.toy import Toy, make_trainer
 
 
 @pytest.fixture(scope="module")
@@ -171,3 +175,23 @@ def test_control_characters_in_a_path_are_never_printed_raw(tmp_path, capsys):
     assert main(["sample", f"{run}/missing"]) == 2
     printed = "".join(capsys.readouterr())
     assert "\x1b" not in printed and "\x07" not in printed and printed.count(r"a\x1b[31m\x07b") >= 5
+
+
+def test_a_source_of_ones_own_that_goes_away_before_the_first_save(tmp_path):
+    class Source(SampleSource):
+        def __len__(self):
+            return 8
+
+        def load(self, index, seed):
+            if trainer.global_step > 3:
+                raise RunError("the store is gone")
+            return {"x": torch.ones(4)}
+
+    class Model(Toy):
+        def training_step(self, batch, batch_idx):
+            return self(batch["x"]).sum()
+
+    trainer = make_trainer(Checkpointer(), max_steps=20, limit_val_batches=0, default_root_dir=tmp_path)
+    with pytest.raises(RunError, match="the store is gone"):
+        trainer.fit(Model(), StreamDataModule(Source()))
+    assert load_checkpoint(tmp_path)["global_step"] == trainer.global_step > 3

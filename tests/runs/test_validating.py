@@ -107,3 +107,12 @@ def test_a_subclass_on_its_own_loaders_gets_new_noise_for_each_batch_and_the_sam
     for _ in range(2):
         make_trainer().validate(model, [batches, batches], verbose=False)
     assert len(set(model.losses)) == 4 and model.losses[:4] == model.losses[4:]
+
+
+def test_wholly_new_data_gets_a_held_out_set_of_its_own(tmp_path, capsys):
+    add_clips(tmp_path / "old", range(8))
+    add_clips(tmp_path / "new", range(8, 16))
+    train(tmp_path / "run", tmp_path / "old", 3)
+    trained, held = train(tmp_path / "run", tmp_path / "new", 6)
+    assert (len(trained), len(held), trained & held) == (6, 2, set())
+    assert "so 2 are from now on" in capsys.readouterr().err
