@@ -59,8 +59,8 @@ def scan(
     require(fps is None or 0 < fps < math.inf, f"fps must be a positive number, not {fps}")
     root = storage.normalize(root)
     listing, unlisted = list_files(root)
-    stamps, outputs, default_names = without_outputs(root, listing)
-    found = _saved_or_fresh(root, stamps, default_names, choice)
+    stamps, outputs, suspects = without_outputs(root, listing)
+    found = _saved_or_fresh(root, stamps, suspects, choice)
     usable, skipped = [], found.skipped + unlisted + outputs
     remedy = "put mp4, mov, mkv, webm, avi, png or jpg files there, and unpack any archives"
     require(found.usable or skipped, f"no clips or images in {root}; {remedy}")
@@ -88,10 +88,10 @@ def bad_embeddings(index: FolderIndex) -> list[Skipped]:
     return problems
 
 
-def _saved_or_fresh(root: str, stamps: dict[str, str], default_names: list[str], choice: CaptionChoice) -> FolderIndex:
+def _saved_or_fresh(root: str, stamps: dict[str, str], suspects: list[str], choice: CaptionChoice) -> FolderIndex:
     """An unchanged listing reuses the whole result. Otherwise each unchanged file reuses its record."""
     choice, table_stamp = _with_table_found(root, stamps, choice)
-    inputs = [*stamps, *stamps.values(), *default_names, repr(choice), table_stamp]
+    inputs = [*stamps, *stamps.values(), *suspects, repr(choice), table_stamp]
     digest_of_all = hashlib.sha256(os.fsencode("\0".join(inputs))).hexdigest()
     if saved := load_cache(root, "entries", digest_of_all):
         lists: Any = {name: list(map(Skipped._make, saved[name])) for name in ("skipped", "unread", "notes")}
@@ -120,7 +120,7 @@ def _saved_or_fresh(root: str, stamps: dict[str, str], default_names: list[str],
     }
     pairing = Pairing(root, layout, candidates, read, tables, choice)
 
-    entries, skipped = _entries(layout, pairing, records, stamps, set(default_names))
+    entries, skipped = _entries(layout, pairing, records, stamps, set(suspects))
     unread = list(map(Skipped._make, pairing.unread.items()))
     found = FolderIndex(root, entries, skipped, unread, pairing.notes, dict(pairing.sources))
     if entries and all(record[0] for record in records.values()) and not any(table.is_malformed for table in tables):
@@ -144,7 +144,7 @@ def _with_table_found(root: str, stamps: Mapping[str, str], choice: CaptionChoic
 
 
 def _entries(
-    layout: Layout, pairing: Pairing, records: Mapping[str, Record], stamps: Mapping[str, str], default_names: set[str]
+    layout: Layout, pairing: Pairing, records: Mapping[str, Record], stamps: Mapping[str, str], suspects: set[str]
 ) -> tuple[list[Entry], list[Skipped]]:
     entries, skipped, generated = [], layout.skipped + pairing.missing, set()
     for path in layout.media:
@@ -155,11 +155,11 @@ def _entries(
         caption, embedding = pairing.captions[path], layout.embedding_file(path)
         stamp = stamps[embedding] if embedding else ""
         entries.append(Entry(path, kind, frames, width, height, fps, caption, embedding, digest, stamp))
-        if (marked or path in default_names) and not caption and not embedding:
+        if (marked or path in suspects) and not caption and not embedding:
             generated.add(path)
     if len(generated) == len(entries):  # a folder of nothing else was made on purpose
         return entries, skipped
-    reason = "written by `cosmos sample`, `plot` or `check`; to train on it, give it a caption"
+    reason = "in a run folder, or written by `cosmos sample`, `plot` or `check`; to train on it, give it a caption"
     return [entry for entry in entries if entry.path not in generated], skipped + [
         Skipped(p, reason) for p in generated
     ]

@@ -1,10 +1,11 @@
 """Which clip or image a table's row means."""
 
 import bisect
+import math
 import posixpath
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from lightning_cosmos.data.folders import names
@@ -28,6 +29,7 @@ class Match(NamedTuple):
     media: str | None
     problem: str = ""
     parts: int = 0  # how many agree, if only the ends of the paths do
+    origin: tuple[str, ...] = ()  # the row's folders above those parts
 
 
 _MISSING = Match(None, "there is no such clip or image; correct the name")
@@ -56,19 +58,33 @@ class Matcher:
             self._folder_names = {name for path in self._folded for name in path.split("/")[:-1]}
         folder, scope = names.folder_of(table), self.scope(table)
         exact = {name: self._exact(folder, name) or self._exact(folder, name.strip(_QUOTES)) for name in file_names}
-        taken = set(exact.values())
         loose = {name: self._by_ending(scope, name) for name, media in exact.items() if media is None}
-        claims: dict[tuple[str | None, int], set[str]] = {}
-        best: dict[str | None, int] = {}
-        for name, (media, _, parts) in loose.items():
-            claims.setdefault((media, parts), set()).add(_folded_path(name))
-            best[media] = max(parts, best.get(media, 0))
-        for name, (media, _, parts) in loose.items():
-            if media is not None and (media in taken or parts < best[media]):
-                loose[name] = _MISSING
-            elif media is not None and len(claims[media, parts]) > 1:
-                loose[name] = Match(None, f"another row could mean {media} too; give each its path in the folder")
+        loose |= self._doubtful(loose, {name: media for name, media in exact.items() if media})
         return [loose.get(name) or Match(exact[name]) for name in file_names]
+
+    def _doubtful(self, loose: Mapping[str, Match], exact: Mapping[str, str]) -> dict[str, Match]:
+        """Rows that may mean a namesake in a folder that is not here, such as another split or class."""
+        claims: dict[tuple[str, int], set[str]] = {}
+        best = dict.fromkeys(exact.values(), math.inf)
+        for name, (media, _, parts, _) in loose.items():
+            if media:
+                claims.setdefault((media, parts), set()).add(_folded_path(name))
+                best[media] = max(parts, best.get(media, 0))
+        refused = {}
+        for name, (media, _, parts, _) in loose.items():
+            if media and parts < best[media]:
+                refused[name] = _MISSING
+            elif media and len(claims[media, parts]) > 1:
+                refused[name] = Match(None, f"another row could mean {media} too; give each its path in the folder")
+        elsewhere = {loose[name].origin for name in refused} - {()}
+        # Where this folder once was. What a row has below such a place must be found below this folder.
+        places = {match.origin for match in loose.values() if match.media} - elsewhere
+        places |= {()} if exact else set()
+        for name, (media, _, _, origin) in loose.items():
+            depths = range(bool(_ABSOLUTE.match(_folded_path(name))), len(origin))
+            if media and (origin in elsewhere or any(origin[:depth] in places for depth in depths)):
+                refused.setdefault(name, _namesake(media))
+        return refused
 
     def _exact(self, folder: str, file_name: str) -> str | None:
         name = file_name.replace("\\", "/")
@@ -100,8 +116,11 @@ class Matcher:
             above = parts[start - 1]
             is_outside = above not in self._folder_names or (whole and above == names.base_name(scope[:-1]).lower())
             if start and not (is_outside and (whole or _ABSOLUTE.match(path))):
-                return Match(None, f"the only file of that name is {files[0]}; correct the path")
-            return Match(files[0], parts=len(parts) - start)
+                return _namesake(files[0])
+            above_scope = _folded_path(f"{self._root}/{scope}").split("/") if whole else []
+            while start and above_scope and parts[start - 1] == above_scope.pop():  # `train/1.png` in a `train`
+                start -= 1
+            return Match(files[0], parts=len(parts) - start, origin=tuple(parts[:start]))
         return _MISSING
 
     def _endings_in(self, scope: str) -> dict[str, list[str]]:
@@ -115,6 +134,10 @@ class Matcher:
                     for key in (ending, ending.rpartition(".")[0]):
                         endings.setdefault(key, []).append(path)
         return self._endings[scope]
+
+
+def _namesake(media: str) -> Match:
+    return Match(None, f"the only file of that name is {media}; correct the path")
 
 
 def _folded_path(file_name: str) -> str:

@@ -48,6 +48,7 @@ NOT_CAPTIONS = re.compile(r"(readme|licen[cs]e|notice|copying|requirements|chang
 
 # Masks and control clips: the end of a name, or a folder, that sets them apart from the file that they belong to.
 EXTRA_INPUT_ENDING = re.compile(r"[-_.](masklabel|condlabel|mask|control|depth)\d*$", re.IGNORECASE)
+EXTRA_INPUT_COLUMN = re.compile(r"mask|control|cond|depth|ref|input|edit|vace")  # in a table without captions
 EXTRA_INPUT_FOLDER = re.compile(
     r"(?:^|/)(masks?|controls?|control_\w+|conditioning\w*|depth|seg|edge|vis|hdmap|lidar)/", re.IGNORECASE
 )

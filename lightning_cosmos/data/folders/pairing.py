@@ -24,7 +24,7 @@ class CaptionFile(NamedTuple):
 
 
 class _Offer(NamedTuple):
-    rank: int
+    rank: float
     file: str
     option: str  # the --data.caption_file that picks it
     caption: str
@@ -85,18 +85,19 @@ class Pairing:
         matches = self._matcher.match(place, [row.file_name for row in table.rows])
         samples, extras = {match.media for match in matches}, self._matcher.match(place, [name for _, name in others])
         for (column, _), (media, *_) in zip(others, extras, strict=True):
-            if media is not None and media not in samples:
+            is_input = not table.problem or names.EXTRA_INPUT_COLUMN.search(column)  # else it may be `duplicate_of`
+            if media is not None and media not in samples and is_input:
                 self._extra_inputs.setdefault(media, f"only the column `{column}` of {table.path} names it")
         if table.problem or (self._choice.caption_file or table.path) != table.path:
             return
         rank, missing = _MAIN_TABLE if _is_main(table) else _OTHER_TABLE, []
-        for row, (media, problem, parts) in zip(table.rows, matches, strict=True):
+        for row, (media, problem, parts, _) in zip(table.rows, matches, strict=True):
             where = f"{table.unit} {row.number} of {table.path}"
             if media is None:
                 missing.append(Skipped((folder_of(place) + row.file_name)[:500], f"named on {where}, but {problem}"))
             elif row.caption:
-                offer = _Offer(_LOOSE_ROW if parts else rank, table.path, table.path, row.caption, row=where)
-                self._rows[media].append(offer)
+                row_rank = _LOOSE_ROW + 1 / (1 + parts) if parts else rank  # the more of its path agrees, the better
+                self._rows[media].append(_Offer(row_rank, table.path, table.path, row.caption, row=where))
         if len(missing) == len(matches) and rank != _MAIN_TABLE:  # it is about other files
             self.unread[table.path] = f"no row finds its file: {missing[0].path} is {missing[0].reason}"
         else:
@@ -124,16 +125,23 @@ class Pairing:
                 raise UnreadableFile(winner.problem)
             check_length(winner.caption)
         except UnreadableFile as error:
-            self.rejected[media] = f"its caption {f'on {winner.row}' if winner.row else winner.file}: {error}"
+            self._reject(media, winner, f"its caption {f'on {winner.row}' if winner.row else winner.file}: {error}")
             return
         if rival:
             remedy = "keep one" if rival.file == winner.file else "pick a table with --data.caption_file"
-            self.rejected[media] = f"{rival.row} gives it a second, different caption, after {winner.row}; {remedy}"
+            problem = f"{rival.row} gives it a second, different caption, after {winner.row}; {remedy}"
+            self._reject(media, winner, problem)
             self._used.add(rival.file)
         else:
             self.captions[media] = winner.caption
             self.sources[winner.option] += 1
             self._winners.add(winner.file)
+
+    def _reject(self, media: str, winner: _Offer, problem: str) -> None:
+        if winner.rank > _MAIN_TABLE and self._layout.embedding_file(media):  # it needs no caption
+            self.captions[media] = ""
+        else:
+            self.rejected[media] = problem
 
     def _without_text(self) -> list[str]:
         return [media for media, text in self.captions.items() if not text and not self._layout.embedding_file(media)]

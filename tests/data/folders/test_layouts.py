@@ -180,6 +180,10 @@ def test_a_caption_file_that_nothing_read_is_named(tmp_path, files):
         (["cats/2.mp4", "dogs/1.mp4"], ["/old/cats/1.mp4"], ["", ""], "the only file of that name is dogs/1.mp4"),
         (["1.mp4"], ["/old/x/1.mp4", "/old/y/1.mp4"], [""], "another row could mean 1.mp4"),
         (["y/1.mp4"], ["/old/x/1.mp4", "/old/y/1.mp4"], ["1"], "line 2 of metadata.csv, but there is no such"),
+        (["dogs/1.mp4", "dogs/2.mp4"], ["/d/cats/1.mp4", "/d/dogs/2.mp4"], ["", "1"], "of that name is dogs/1.mp4"),
+        (["1.mp4", "2.mp4"], ["val/1.mp4", "2.mp4"], ["", "1"], "the only file of that name is 1.mp4"),
+        (["1.mp4", "2.mp4"], ["/d/val/1.mp4", "/d/2.mp4"], ["", "1"], "the only file of that name is 1.mp4"),
+        (["1.mp4", "2.mp4"], ["train/1.mp4", "val/1.mp4", "val/2.mp4"], ["", ""], "of that name is 2.mp4"),
         (["y/1.mp4"], ["1.mp4", "y/1.mp4"], ["1"], "line 2 of metadata.csv, but there is no such"),
     ],
 )
@@ -269,3 +273,30 @@ def test_a_doubtful_encoding_is_named_with_what_was_read(tmp_path):
     (tmp_path / "t.csv").write_bytes("path,text\na.mp4,Да".encode("cp1251"))
     said = read(tmp_path, TWO)[1]
     assert "z.txt: not UTF-8, so it is read as cp1252 ('êîò'" in said and "Likewise t.csv" in said
+
+
+def test_rows_from_several_old_folders_find_their_files(tmp_path):
+    files = {"z.mp4": None, "a.mp4": None, "all.csv": table("path,text", "/old/x/z.mp4", "/old/y/a.mp4")}
+    assert read(tmp_path, files) == ({"z.mp4": KITE, "a.mp4": BOAT}, "")
+
+
+def test_a_folder_takes_the_rows_that_have_its_name(tmp_path):
+    splits = {f"{split}.csv": f"path,text\n{split}/1.mp4,{split}" for split in ("test", "train", "val")}
+    assert read(tmp_path / "train", {"1.mp4": None, **splits})[0] == {"1.mp4": "train"}
+    files = {"1.mp4": None, "2.mp4": None, "all.csv": table("path,text", "/d/train/1.mp4", "/d/val/2.mp4")}
+    assert read(tmp_path / "b/train", files)[0] == {"1.mp4": KITE, "2.mp4": ""}
+
+
+def test_several_captions_do_not_cost_a_file_that_has_its_embedding(tmp_path):
+    files = {"z.mp4": None, "t5_xxl/z.pickle": "1", "captions.csv": table("file,caption", "z.mp4", "z.mp4")}
+    assert read(tmp_path, files)[0] == {"z.mp4": ""}
+
+
+def test_a_table_about_something_else_makes_no_masks(tmp_path):
+    files = {"z.mp4": None, "a.mp4": None, "alike.csv": "file,duplicate_of\nz.mp4,a.mp4"}
+    assert read(tmp_path, files)[0] == {"z.mp4": "", "a.mp4": ""}
+
+
+def test_a_table_named_eval_is_no_runs_output(tmp_path):
+    files = {"z.mp4": None, "a.mp4": None, "eval.jsonl": lines(rows("video", "prompt"))}
+    assert read(tmp_path, files) == ({"z.mp4": KITE, "a.mp4": BOAT}, "")

@@ -39,6 +39,14 @@ def test_the_output_of_other_runs_is_known_by_its_names(tmp_path):
     configs = {"old/config.yaml": "class_path: lightning_cosmos.modules.DiffusionModule", "robot/config.yaml": "arm: 1"}
     found = scan(fill(tmp_path, {**dict.fromkeys(outputs + data), **configs, "robot/metrics.jsonl": "{}"}))
     assert [entry.path for entry in found.usable] == sorted(data)
-    places = ["curves.png", "lightning_logs/", "old/", "sample-3.mp4", "wandb/", "x/samples/iter_*"]
+    places = ["curves.png", "lightning_logs/", "old/", "old/mine.png", "sample-3.mp4", "wandb/", "x/samples/iter_*"]
     assert [path for path, _ in found.skipped] == places
     assert list(captions(tmp_path / "old/shapes-4x4")) == ["images/4.png"]
+
+
+@pytest.mark.parametrize("run", ["", "part/"])
+def test_a_run_inside_a_folder_of_data_leaves_that_data_in(tmp_path, run):
+    own = {"config.yaml": "lightning_cosmos", "metrics.jsonl": "{}", "metrics.eval.jsonl": "{}", "held_out.txt": "a"}
+    files = {**own, "samples/iter_000000001.gif": None, "a.png": None, "a.txt": "a kite"}
+    found = scan(fill(tmp_path, {run + name: content for name, content in files.items()}))
+    assert [(entry.path, entry.caption) for entry in found.usable] == [(f"{run}a.png", "a kite")] and not found.unread
