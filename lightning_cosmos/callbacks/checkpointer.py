@@ -207,10 +207,12 @@ class Checkpointer(EveryN, Checkpoint):
             return
         outset = _outset(trainer)
         can_save = outset is None or all(Ranks.of(trainer).each(lambda: outset.has_same_weights(trainer)))
-        if reason != DATA_FAILED and outset and (is_last_step or not can_save):  # a finished run would never redo it
-            if can_save:
+        if reason != DATA_FAILED and outset:
+            if outset.others_wait or not can_save:
+                return
+            if is_last_step:  # a finished run would never redo the task
                 self._save_and_wait(trainer, interrupted=True)
-            return
+                return
         if can_save:
             self._save_to_stop(trainer, interrupted=outset is not None)
         if reason == DATA_FAILED:

@@ -1,10 +1,12 @@
 from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar, Timer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
-from lightning_cosmos.callbacks.every_n import EveryN
+from lightning_cosmos.callbacks.every_n import EveryN, callbacks_of
 from lightning_cosmos.callbacks.power_ema import trained_weights
 from lightning_cosmos.checkpoints.position import rng_state
 from lightning_cosmos.parallel import sharding
@@ -17,6 +19,7 @@ class Outset(NamedTuple):
 
     generators: dict[str, Any]
     weight_sums: list[Tensor]
+    others_wait: bool  # other people's callbacks have yet to hear of this step
 
     def has_same_weights(self, trainer: Trainer) -> bool:
         """Another library's EMA or optimizer may have put its own in for a validation. They must not be saved."""
@@ -40,9 +43,19 @@ class LongTask(EveryN):
     def every_n_impl(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, iteration: int
     ) -> None:
-        self.outset = Outset(rng_state(trainer.strategy.root_device), _weight_sums(trainer))
+        self.outset = Outset(rng_state(trainer.strategy.root_device), _weight_sums(trainer), self._others_wait(trainer))
         self.run(trainer, pl_module, batch, iteration)
         self.outset, self._done_at = None, iteration
+
+    def _others_wait(self, trainer: Trainer) -> bool:
+        callbacks = callbacks_of(trainer, Callback)
+        return any(
+            is_overridden("on_train_batch_end", callback)
+            and not isinstance(callback, ProgressBar | Timer)
+            and not type(callback).__module__.startswith("lightning_cosmos.")
+            for callback in callbacks[callbacks.index(self) :]
+            if callback is not self
+        )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)

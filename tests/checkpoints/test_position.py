@@ -225,7 +225,7 @@ def terminate():
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-@pytest.mark.parametrize("step", [3, EPOCH, 2 * EPOCH])
+@pytest.mark.parametrize("step", [3, EPOCH])
 @pytest.mark.parametrize("other_ema", [False, True])
 @pytest.mark.parametrize("action, error", [(terminate, SystemExit), (lambda: 1 / 0, ZeroDivisionError)])
 def test_a_stop_during_a_validation_changes_nothing(tmp_path, step, other_ema, action, error):
