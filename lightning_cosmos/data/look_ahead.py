@@ -1,4 +1,5 @@
 import itertools
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -31,10 +32,10 @@ class LookAheadLoader(DataLoader):
                 yield batch
         except Exception as error:
             self.failure = error
-            if type(error) is RuntimeError and "exited unexpectedly" in str(error):  # torch has no type for it
+            if _is_a_workers_death(error):
                 self.failure = RunError(
-                    f"{error}. Most often the machine or /dev/shm is out of memory: lower --data.num_workers or "
-                    "--data.frame_cache_mb."
+                    f"A loader worker has died ({error}). Most often the machine or /dev/shm is out of memory: lower "
+                    "--data.num_workers or --data.frame_cache_mb."
                 )
 
     def _delayed(self, ready: deque[Any], batches: Iterator[Any]) -> Iterator[Any]:
@@ -42,6 +43,12 @@ class LookAheadLoader(DataLoader):
             ready.extend(itertools.islice(batches, 1))
             yield ready.popleft()
         raise_if(self.failure)
+
+
+def _is_a_workers_death(error: Exception) -> bool:
+    """torch has no type for it. A batch that the worker had queued fails in any way, as its tensors are fetched."""
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
+    return "exited unexpectedly" in str(error) or (isinstance(error, OSError | EOFError) and "detach" in callers)
 
 
 def raise_if(failure: Exception | None) -> None:

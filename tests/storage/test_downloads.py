@@ -124,7 +124,7 @@ def test_a_damaged_download_is_skipped_and_makes_room(bucket, folder, capsys, mo
     assert on_disk == [1, 1] and not folder.exists()
 
 
-def test_a_system_without_fcntl(bucket):
+def test_a_system_without_fcntl(bucket, folder):
     storage.write_bytes(f"{bucket}/a.ckpt", CONTENT)
     program = f"""
 import sys
