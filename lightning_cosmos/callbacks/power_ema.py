@@ -78,7 +78,7 @@ class PowerEMA(ScopedCallback):
         self._average, self._loaded = {}, checkpoint.get(self._key)
         self._saw_checkpoint = True
         if trainer.state.fn == "fit":
-            self._iteration = checkpoint["global_step"]
+            self._iteration = checkpoint.get("global_step", self._iteration)
 
     def _adopt_loaded(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.ckpt_path and not self._saw_checkpoint:  # Lightning shows callbacks no weights-only checkpoint

@@ -35,7 +35,7 @@ def test_installed_it_runs_in_another_directory(tmp_path, source, monkeypatch):
     shutil.rmtree(checkout)
 
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
-    where = "from lightning_cosmos.runs.shipped import *; print(shipped_configs()['quickstart'])"
+    where = "from lightning_cosmos.runs.configs import *; print(shipped_configs()['quickstart'])"
     assert run(sys.executable, "-c", where, cwd=tmp_path).startswith(f"{tmp_path}/site/lightning_cosmos/configs")
     assert (tmp_path / "site/lightning_cosmos/py.typed").exists()
     assert "Finished at iteration 6" in run(tmp_path / "site/bin/cosmos", *arguments("run"), cwd=tmp_path)
