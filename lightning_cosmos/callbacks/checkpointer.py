@@ -1,5 +1,5 @@
 import warnings
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -153,9 +153,10 @@ class Checkpointer(EveryN, Checkpoint):
             warnings.filterwarnings("ignore", _RESTARTED_LOADER)
         self._training, self._mid_step = True, False
         self.stop_if_asked(trainer)
-        with self._position.loaded_generators() if self._stop else nullcontext():
-            for task in callbacks_of(trainer, LongTask) if self._stop else ():
-                task.redo_if_owed(trainer)
+        if self._stop:  # one of several is enough
+            with self._position.loaded_generators():
+                for task in callbacks_of(trainer, LongTask):
+                    task.redo_if_owed(trainer)
 
     def _before_epoch(self, trainer: Trainer) -> None:
         self._position.before_epoch()

@@ -53,8 +53,7 @@ class LongTask(EveryN):
             is_overridden("on_train_batch_end", callback)
             and not isinstance(callback, ProgressBar | Timer)
             and not type(callback).__module__.startswith("lightning_cosmos.")
-            for callback in callbacks[callbacks.index(self) :]
-            if callback is not self
+            for callback in callbacks[callbacks.index(self) + 1 :]
         )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

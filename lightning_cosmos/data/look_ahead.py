@@ -47,8 +47,10 @@ class LookAheadLoader(DataLoader):
 
 def _is_a_workers_death(error: Exception) -> bool:
     """torch has no type for it. A batch that the worker had queued fails in any way, as its tensors are fetched."""
+    if type(error) is RuntimeError:
+        return "exited unexpectedly" in str(error)
     callers = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
-    return "exited unexpectedly" in str(error) or (isinstance(error, OSError | EOFError) and "detach" in callers)
+    return isinstance(error, OSError | EOFError) and "detach" in callers
 
 
 def raise_if(failure: Exception | None) -> None:
