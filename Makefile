@@ -32,7 +32,10 @@ docs: .venv-test/.ready
 	.venv-test/bin/python -m docs.generate_api
 
 .venv-test/.ready: EXTRAS = [dev]
+# openpi-client pins NumPy 1 and works with 2, so it is installed without its pins.
+.venv-test/.ready: UNPINNED = openpi-client==0.1.2
 .venv/.ready .venv-test/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet "$(TORCH)" --editable ".$(EXTRAS)"
+	$(if $(UNPINNED),$(@D)/bin/python -m pip install --quiet --no-deps $(UNPINNED))
 	touch $@

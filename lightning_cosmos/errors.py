@@ -1,9 +1,11 @@
 """What the user is told: errors that name the cause and the remedy, and the package's log."""
 
+import importlib
 import logging
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from types import ModuleType
 from typing import Any
 
 log = logging.getLogger("lightning_cosmos")
@@ -41,6 +43,13 @@ def explained(kind: type[CosmosError], problem: str, remedy: str, catching: Any 
         raise
     except catching as error:
         raise kind(f"{problem} ({brief(error)}){'.' if remedy[0].isupper() else ';'} {remedy}") from error
+
+
+def optional_import(module: str, extra: str = "pretrained") -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(f'{error.name} is not installed. In the checkout, run: pip install ".[{extra}]"') from error
 
 
 def listed(names: Collection[str], most: int = 6) -> str:

@@ -1,23 +1,14 @@
 """Turning a path, URL or Hugging Face id into local files."""
 
-import importlib
 import os
 import re
 from pathlib import Path
-from types import ModuleType
 
 from lightning_cosmos import storage
-from lightning_cosmos.errors import InputError, brief, require
+from lightning_cosmos.errors import InputError, brief, optional_import, require
 
 WEIGHT_FILES = (".pt", ".pth", ".safetensors")
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<path>[^@]+))?(?:@(?P<revision>.+))?")
-
-
-def optional_import(module: str, extra: str = "pretrained") -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise InputError(f'{error.name} is not installed. In the checkout, run: pip install ".[{extra}]"') from error
 
 
 def is_hub_id(source: str) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_cosmos.contracts import derive_seed, pad_text
-from lightning_cosmos.errors import require
+from lightning_cosmos.errors import optional_import, require
 from lightning_cosmos.networks import sources
 from lightning_cosmos.networks.encoders.base import Encoder, PretrainedEncoder
 
@@ -76,7 +76,7 @@ class T5TextEncoder(PretrainedEncoder, TextEncoder):
     """
 
     def _load(self, source: str) -> tuple[Any, dict[str, Any]]:
-        transformers = sources.optional_import("transformers")
+        transformers = optional_import("transformers")
         root = sources.locate(source, "text_encoder", "tokenizer")
         folder, config = self._config(root, "text_encoder")
         kind = config.get("model_type")

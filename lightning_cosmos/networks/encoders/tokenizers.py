@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from lightning_cosmos.errors import require
+from lightning_cosmos.errors import optional_import, require
 from lightning_cosmos.networks import sources
 from lightning_cosmos.networks.encoders.base import Encoder, PretrainedEncoder
 
@@ -67,7 +67,7 @@ class WanTokenizer(PretrainedEncoder, Tokenizer):
         folder, config = self._config(sources.locate(source, "vae"), "vae")
         is_wan = config.get("_class_name") == "AutoencoderKLWan" and config.get("z_dim") == self.channels
         require(is_wan, f"{source} holds another model than the Wan2.1 VAE. Give that in --model.tokenizer.source.")
-        return sources.optional_import("diffusers").AutoencoderKLWan.from_pretrained(
+        return optional_import("diffusers").AutoencoderKLWan.from_pretrained(
             folder, torch_dtype=getattr(torch, self.dtype), **self._loading_options(folder)
         )
 

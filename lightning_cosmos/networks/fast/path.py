@@ -12,7 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_cosmos import internals
-from lightning_cosmos.errors import log, require
+from lightning_cosmos.errors import log, optional_import, require
 from lightning_cosmos.kernels.dispatch import has_triton
 from lightning_cosmos.networks.fast.block_graphs import BlockGraphs
 from lightning_cosmos.networks.fast.blocks import BlockForward, Recompute
@@ -20,7 +20,6 @@ from lightning_cosmos.networks.fast.matrices import StackedBlock
 from lightning_cosmos.networks.fast.working_weights import WorkingWeights
 from lightning_cosmos.networks.lora import Projection
 from lightning_cosmos.networks.network import Network
-from lightning_cosmos.networks.sources import optional_import
 from lightning_cosmos.parallel import sharding
 
 _RESTLESS_STEPS = 4  # recording takes longer than several steps

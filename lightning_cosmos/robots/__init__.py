@@ -1,0 +1,1 @@
+"""A trained policy at work: predict, plan, roll out and serve."""
