@@ -12,7 +12,7 @@ from lightning_cosmos.errors import require
 from lightning_cosmos.media import animations
 from lightning_cosmos.media.pictures import Size, image_size, read_image
 from lightning_cosmos.media.signatures import family_of
-from lightning_cosmos.media.timeline import Timeline, timeline_of
+from lightning_cosmos.media.timeline import Timeline, forget_timeline, timeline_of
 from lightning_cosmos.storage import Location
 from lightning_cosmos.storage.reading import Source, UnreadableFile
 
@@ -62,17 +62,28 @@ def read_frames(location: Location, indices: Sequence[int], size: Size | None = 
         require(len(size) == 2 and min(size) > 0, f"size must be a positive (height, width), not {size}")
         size = (size[0], size[1])
     with Source(location) as source:
-        timeline = _timeline(source)
-        frames = 1 if timeline is None else len(timeline.seconds)
-        if indices[-1] >= frames:
-            raise UnreadableFile(f"has {frames} frames, so no frame {indices[-1]}; if it has changed, start again")
-        if timeline is None:
-            return read_image(source, size)[None].repeat(len(indices), axis=0)
-        if family_of(source) == "animation":
-            return animations.read_animation(source, indices, size)
-        from lightning_cosmos.media.video import read_video  # PyAV loads with the first clip
+        return read_source_frames(source, indices, size)
 
-        return read_video(source, timeline, indices, size)
+
+def read_source_frames(source: Source, indices: Sequence[int], size: Size | None = None) -> np.ndarray:
+    timeline = _timeline(source)
+    frames = 1 if timeline is None else len(timeline.seconds)
+    if indices[-1] >= frames:
+        raise UnreadableFile(f"has {frames} frames, so no frame {indices[-1]}; if it has changed, start again")
+    if timeline is None:
+        return read_image(source, size)[None].repeat(len(indices), axis=0)
+    if family_of(source) == "animation":
+        return animations.read_animation(source, indices, size)
+    from lightning_cosmos.media.video import read_video  # PyAV loads with the first clip
+
+    return read_video(source, timeline, indices, size)
+
+
+def passing_timeline(source: Source) -> Timeline | None:
+    """For a pass over many files: the timeline does not stay in memory. None for a still image."""
+    timeline = _timeline(source)
+    forget_timeline(source)
+    return timeline
 
 
 def resampled_length(media: Any, fps: float | None) -> int:

@@ -73,6 +73,12 @@ def read_image(source: Source, size: Size | None) -> np.ndarray:
         return fit(upright(image), size)
 
 
+def decode_image(data: bytes) -> np.ndarray:
+    """A picture that is stored inside another file, as RGB."""
+    with open_image(io.BytesIO(data)) as image:
+        return upright(image)
+
+
 def upright(image: Image.Image) -> np.ndarray:
     """The current frame as RGB."""
     image.load()
@@ -84,7 +90,7 @@ def upright(image: Image.Image) -> np.ndarray:
 
 
 @contextmanager
-def open_image(source: Source) -> Iterator[Image.Image]:
+def open_image(source: Source | IO[bytes]) -> Iterator[Image.Image]:
     # MAX_PIXELS is our limit, and Pillow starts warning below it.
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
     with explained(UnreadableFile, "the image is damaged", "copy or export it again"):
@@ -97,7 +103,7 @@ def open_image(source: Source) -> Iterator[Image.Image]:
             raise UnreadableFile("the image is damaged or of a rare kind; export it again as PNG or JPEG") from error
 
 
-def _mended(source: Source) -> IO[bytes]:
+def _mended(source: Source | IO[bytes]) -> IO[bytes]:
     source.seek(0)
     head = source.read(len(PNG))
     source.seek(0)

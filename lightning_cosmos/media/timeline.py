@@ -76,3 +76,8 @@ def timeline_of(source: Source, build: Callable[[Source], Timeline]) -> Timeline
         with suppress(OSError), storage.open_atomic(path) as file:
             np.savez(file, version=version, rest=json.dumps(rest), **arrays)
     return timeline
+
+
+def forget_timeline(source: Source) -> None:
+    with _lock:
+        recent_timelines.pop((source.location, source.stamp), None)
