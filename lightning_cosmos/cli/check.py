@@ -2,22 +2,22 @@
 
 import argparse
 import json
-import sys
 from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from lightning_cosmos import storage
+from lightning_cosmos.cli.check_episodes import report_episodes
+from lightning_cosmos.cli.check_output import print_report, print_warnings, sheet_format, write_sheet
 from lightning_cosmos.cli.plain_parser import PlainParser
+from lightning_cosmos.data.episodes.formats import holds_episodes, open_dataset
+from lightning_cosmos.data.episodes.records import Columns
 from lightning_cosmos.data.folders.advice import by_remedy, caption_sources, warnings_about
 from lightning_cosmos.data.folders.contact_sheet import MAX_FILES, draw_contact_sheet
 from lightning_cosmos.data.folders.index import Entry, FolderIndex, bad_embeddings, scan
 from lightning_cosmos.data.folders.names import CaptionChoice
-from lightning_cosmos.errors import InputError, explained, printable, require
-from lightning_cosmos.media.writing import OUTPUT_MARK, noted
+from lightning_cosmos.errors import require
 
 _JSON_FIELDS = ("path", "kind", "frames", "width", "height", "caption")
-_SHEET_FORMATS = {"png": "PNG", "jpg": "JPEG", "jpeg": "JPEG"}
 _LISTED_FILES = 50
 _CAPTION_CHARACTERS = 60
 # The options of FolderDataModule that need no config: the short flag, the type, the value's name and the help.
@@ -41,27 +41,50 @@ class _ForFit(argparse.Action):
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = PlainParser("check", "Say which files training will use, and why not the others. Exits with 1 if none.")
+    parser = PlainParser(
+        "check", "Say which files or episodes training will use, and why not others. Exits with 1 if none."
+    )
     parser.add_argument("folder", metavar="DIR", nargs="?", default=None, help="a local folder, or an s3:// URL")
     parser.add_argument("--data.root", dest="root", metavar="DIR", action=_ForFit, help="the same")
     about = "check as `cosmos fit` would with this config; its other options may follow"
     parser.add_argument("-c", "--config", metavar="NAME_OR_FILE", action=_ForFit, help=about)
     for name, (flag, kind, value, about) in _DATA_OPTIONS.items():
         parser.add_argument(flag, f"--data.{name}", dest=name, type=kind, metavar=value, action=_ForFit, help=about)
-    parser.add_argument("--json", action="store_true", help="print every file as JSON")
-    parser.add_argument("--sheet", metavar="FILE", help=f"draw up to {MAX_FILES} of the files in a .png or .jpg")
+    for name in Columns._fields:
+        about = f"of robot episodes: the features to use as the {name}, in order"
+        parser.add_argument(f"--data.{name}", dest=name, metavar="'[A,B]'", action=_ForFit, help=about)
+    parser.add_argument("--json", action="store_true", help="print every file or episode as JSON")
+    parser.add_argument(
+        "--sheet", metavar="FILE", help=f"draw up to {MAX_FILES} files, or some episodes, in a .png or .jpg"
+    )
     flags = dict.fromkeys(word.partition("=")[0] for word in argv if word.startswith("-"))
     for flag in flags if {"-c", "--config"} & set(flags) else ():
         with suppress(argparse.ArgumentError):  # one of ours
             parser.add_argument(flag, dest="other", action=_ForFit, help=argparse.SUPPRESS)
-    unset = dict.fromkeys([*_DATA_OPTIONS, "root", "config", "sheet"])
+    unset = dict.fromkeys([*_DATA_OPTIONS, *Columns._fields, "root", "config", "sheet"])
     parser.set_defaults(**{**unset, "num_frames": 1, "json": False, "for_fit": []})
     return parser.parse_args(argv)
 
 
-def _scan_plainly(given: argparse.Namespace) -> tuple[FolderIndex, list[str]]:
-    folder, size = given.root if given.folder is None else given.folder, (given.height, given.width)
-    require(folder is not None, "A folder is required: cosmos check DIR")
+def _names(text: str | None) -> list[str] | None:
+    """A list as `cosmos fit` takes it, with or without its brackets."""
+    if text is None or text == "null":
+        return None
+    return [name.strip(" '\"") for name in text.strip(" []").split(",") if name.strip()]
+
+
+def _check_episodes(folder: str, given: argparse.Namespace) -> int:
+    for option in (word.partition("=")[0] for word in given.for_fit):
+        is_for_clips = option.removeprefix("--data.") in _DATA_OPTIONS
+        require(not is_for_clips, f"{option} is for clips, but {folder} holds robot episodes. Leave it out.")
+    dataset = open_dataset(
+        folder, Columns(*(_names(getattr(given, name)) for name in Columns._fields)), for_report=True
+    )
+    return report_episodes(dataset, as_json=given.json, sheet=given.sheet)
+
+
+def _scan_plainly(folder: str, given: argparse.Namespace) -> tuple[FolderIndex, list[str]]:
+    size = (given.height, given.width)
     require(size == (None, None) or min(side or 0 for side in size) > 0, "Give both --height and --width, above 0.")
     choice = CaptionChoice(given.caption_file, given.caption_column, given.file_column)
     index = scan(folder, num_frames=given.num_frames, fps=given.fps, choice=choice)
@@ -76,26 +99,28 @@ def _scan_as_fit(given: argparse.Namespace) -> tuple[FolderIndex, list[str]]:
 
 def main(argv: list[str]) -> int:
     arguments = _parse(argv)
-    sheet_format = _SHEET_FORMATS.get((arguments.sheet or "").rpartition(".")[2].lower())
-    require(arguments.sheet is None or sheet_format, f"--sheet must end in .png or .jpg, not {arguments.sheet!r}")
+    if arguments.sheet is not None:
+        sheet_format(arguments.sheet)  # before the long work
+    if arguments.config is not None:
+        return _report_files(*_scan_as_fit(arguments), arguments)
+    folder = arguments.root if arguments.folder is None else arguments.folder
+    require(folder is not None, "A folder is required: cosmos check DIR")
+    if any(getattr(arguments, name) is not None for name in Columns._fields) or holds_episodes(folder):
+        return _check_episodes(folder, arguments)
+    return _report_files(*_scan_plainly(folder, arguments), arguments)
 
-    index, warnings = _scan_plainly(arguments) if arguments.config is None else _scan_as_fit(arguments)
+
+def _report_files(index: FolderIndex, warnings: list[str], arguments: argparse.Namespace) -> int:
     if arguments.json:
         usable = [{field: getattr(entry, field) for field in _JSON_FIELDS} for entry in index.usable]
         report = {"usable": usable, "skipped": [file._asdict() for file in index.skipped]}
         report |= {"unread": [file._asdict() for file in index.unread]} if index.unread else {}
         print(json.dumps(report, indent=1))
     else:
-        encoding = sys.stdout.encoding or "utf-8"
-        print("\n".join(map(printable, _report(index))).encode(encoding, "backslashreplace").decode(encoding))
-    for warning in warnings + [f"{path}: {reason}" for path, reason in bad_embeddings(index)]:
-        print(printable(f"Warning: {warning}"), file=sys.stderr)
-    if sheet_format and index.usable:
-        sheet = draw_contact_sheet(index)
-        unwritable = explained(InputError, f"cannot write {arguments.sheet}", "choose another --sheet")
-        with unwritable, storage.open_atomic(arguments.sheet) as file:
-            sheet.save(file, sheet_format, **noted(OUTPUT_MARK))
-        print(printable(f"Contact sheet: {arguments.sheet}"), file=sys.stderr)
+        print_report(_report(index))
+    print_warnings(warnings + [f"{path}: {reason}" for path, reason in bad_embeddings(index)])
+    if arguments.sheet is not None and index.usable:
+        write_sheet(draw_contact_sheet(index), arguments.sheet)
     return 0 if index.usable else 1
 
 

@@ -10,6 +10,7 @@ from lightning_cosmos.data.episodes.indexing import Reader, build_index
 from lightning_cosmos.data.episodes.records import Columns, EpisodeDataset
 from lightning_cosmos.data.episodes.saved_index import key_of, load_index, save_index
 from lightning_cosmos.data.folders.listing import list_files
+from lightning_cosmos.data.folders.names import MEDIA_EXTENSIONS
 from lightning_cosmos.errors import InputError, listed, require
 from lightning_cosmos.storage.reading import UnavailableFile, read_whole
 
@@ -17,7 +18,6 @@ _INFO = "meta/info.json"
 _HDF5 = (".hdf5", ".h5")
 _GLANCED_FILES, _GLANCED_FOLDERS = 1000, 32
 _EPISODE_FILE = re.compile(r"(^|[/_-])(demo|episode)[^/]*\.(hdf5|h5)$")
-_MEDIA_FILE = re.compile(r"\.(mp4|m4v|mov|mkv|webm|avi|gif|jpe?g|png|webp|bmp|tiff?|avif)$")
 
 
 def holds_episodes(root: str) -> bool:
@@ -27,7 +27,8 @@ def holds_episodes(root: str) -> bool:
             return storage.exists(storage.join(root, "data")) or b"codebase_version" in read_whole(info, 1 << 24)
         names = [name.lower() for name in _first_names(root) if not name.startswith(".")]
         if any(name.endswith(_HDF5) for name in names):  # beside clips, such a file may hold anything
-            return any(map(_EPISODE_FILE.search, names)) or not any(map(_MEDIA_FILE.search, names))
+            has_media = any(name.rpartition(".")[2] in MEDIA_EXTENSIONS for name in names)
+            return not has_media or any(map(_EPISODE_FILE.search, names))
     return False
 
 
