@@ -84,9 +84,9 @@ class _Group:
         self.episodes.append(episode._replace(version=content.hexdigest()[:16]))
         self.parts[episode.name] = (found.numbers, *(camera.part for camera in found.cameras.values()))
 
-    def rank(self, declared: dict[str, int]) -> tuple[bool, int, int]:
+    def rank(self, declared: dict[str, int]) -> tuple[int, int, bool]:
         is_declared = all(declared.get(name, width) == width for name, width in self.shape.actions + self.shape.state)
-        return is_declared, sum(not episode.is_rollout for episode in self.episodes), len(self.episodes)
+        return sum(not episode.is_rollout for episode in self.episodes), len(self.episodes), is_declared
 
 
 def build_index(reader: Reader) -> IndexedDataset:

@@ -11,7 +11,7 @@ import numpy as np
 from lightning_cosmos import storage
 from lightning_cosmos.data.episodes.indexing import Candidate, Reader, chosen
 from lightning_cosmos.data.episodes.lerobot_meta import Entry, Meta
-from lightning_cosmos.data.episodes.parquet import Table, open_table
+from lightning_cosmos.data.episodes.parquet import Table, open_table, release_memory
 from lightning_cosmos.data.episodes.parts import COPY_AGAIN, Camera, Found, Part, opened, require_listed
 from lightning_cosmos.data.episodes.records import Columns, Episode
 from lightning_cosmos.data.episodes.videos import Videos
@@ -53,6 +53,7 @@ class LeRobotReader(Reader):
         for entry in self._meta.entries():
             name = f"episode_{entry.number:06d}"
             yield name, partial(self._examine, name, entry)
+        release_memory()
 
     def _warn(self, warning: str) -> None:
         if warning not in self.warnings:
@@ -142,8 +143,6 @@ class LeRobotReader(Reader):
                 for key in ("timestamp", "frame_index", "task_index", "next.success")
                 if key in table.names
             }
-            if wrong := [key for key, values in extras.items() if values.dtype.kind not in "biuf"]:
-                raise UnreadableFile(f"{wrong[0]} holds no numbers; convert the episode again")
             if any((extras[key][1:] < extras[key][:-1]).any() for key in ("timestamp", "frame_index") if key in extras):
                 raise UnreadableFile("the episode's rows are out of order; sort them by frame_index")
             embedded = {key: _embedded(table, part, key, count) for key in self._cameras if key not in entry.videos}

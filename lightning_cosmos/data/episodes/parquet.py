@@ -3,8 +3,11 @@
 import hashlib
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,11 +21,14 @@ from lightning_cosmos.storage.reading import Source, UnreadableFile
 pa = optional_import("pyarrow", "robots")
 pq = optional_import("pyarrow.parquet", "robots")
 
-# Parquet decodes a row group's column as a whole. Past these sizes, it is unpacked once into the cache and mapped.
-_UNPACKED_FROM_NUMBERS = 1 << 17
-_UNPACKED_FROM_BYTES = 16 << 20
-_FOOTER_BYTES = 4 << 20  # as stored; in memory they take several times that
-_LEAST_FOOTER_BYTES = _FOOTER_BYTES // 64
+# Parquet decodes a row group's column as a whole, and only after parsing a footer that describes every group. Past
+# these sizes that is too slow for each sample, so the column is unpacked once into the cache, and mapped from there.
+_UNPACKED_FROM_ROWS = 1 << 13  # numbers, of a whole file
+_UNPACKED_FROM_BYTES = 16 << 20  # pictures, of a row group
+_BATCH_ROWS = 1 << 15
+_BUFFER_BYTES = 1 << 20
+_FOOTER_BYTES = 2 << 20  # as stored; in memory they take ten times that
+_LEAST_FOOTER_BYTES = _FOOTER_BYTES // 32
 
 
 class _Footer(NamedTuple):
@@ -42,6 +48,13 @@ def _footer(source: Source, stream: Stream) -> _Footer:
     return _Footer(metadata, np.cumsum([0, *(metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))]))
 
 
+def release_memory() -> None:
+    """After a pass over a whole dataset, or every loader worker would inherit it."""
+    with _lock:
+        _footers.clear()
+    pa.default_memory_pool().release_unused()
+
+
 @contextmanager
 def open_table(source: Source) -> Iterator["Table"]:
     with explained(
@@ -52,29 +65,42 @@ def open_table(source: Source) -> Iterator["Table"]:
 
 class Table:
     def __init__(self, source: Source) -> None:
-        stream = Stream(source)
-        self._source, (metadata, self._starts) = source, _footer(source, stream)
-        self._file = pq.ParquetFile(stream, metadata=metadata, pre_buffer=False)
-        self.rows = int(self._starts[-1])
-        self.names: list[str] = self._file.schema_arrow.names
+        self._source, self._stream = source, Stream(source)
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        return _footer(self._source, self._stream).starts
+
+    @cached_property
+    def _file(self) -> Any:
+        metadata = _footer(self._source, self._stream).metadata
+        return pq.ParquetFile(self._stream, metadata=metadata, pre_buffer=False, buffer_size=_BUFFER_BYTES)
+
+    @cached_property
+    def names(self) -> list[str]:
+        return self._file.schema_arrow.names
+
+    @property
+    def rows(self) -> int:
+        return int(self._starts[-1])
 
     def whole(self, names: Sequence[str]) -> Any:
         """Those of the columns that exist, as an Arrow table."""
-        return self._file.read([name for name in names if name in self.names], use_threads=False).select(
-            [name for name in names if name in self.names]
-        )
+        return self._file.read([name for name in names if name in self.names], use_threads=False)
 
     def values(self, name: str, first: int, count: int) -> np.ndarray:
         """(count, width), in the stored type."""
         column = self._rows(name, first, count)
-        while pa.types.is_nested(column.type) and hasattr(column, "value_lengths") and not column.null_count:
+        while hasattr(column, "value_lengths") and not column.null_count:
             if len(np.unique(column.value_lengths().to_numpy())) > 1:
                 raise UnreadableFile(f"the rows of {name} differ in width; mend or remove the episode")
             column = column.flatten()
             column = getattr(column, "storage", column)
         if column.null_count:
             raise UnreadableFile(f"{name} has empty cells; mend or remove the episode")
-        return column.to_numpy(zero_copy_only=False).reshape(count, len(column) // count)
+        if (values := column.to_numpy(zero_copy_only=False)).dtype.kind not in "biuf" or not values.size:
+            raise UnreadableFile(f"{name} holds no numbers; choose another feature, or convert the episode again")
+        return values.reshape(count, -1)
 
     def numbers(self, name: str, first: int, count: int) -> np.ndarray:
         return finite(name, self.values(name, first, count))
@@ -83,7 +109,7 @@ class Table:
         """For non-decreasing rows."""
         groups = np.searchsorted(self._starts, rows, side="right") - 1
         for group in np.unique(groups).tolist():
-            column = self._column(name, group)
+            column = self._pictures(name, group)
             for row in np.asarray(rows)[groups == group] - self._starts[group]:
                 cell = column[int(row)].as_py()
                 if not isinstance(data := cell.get("bytes") if isinstance(cell, dict) else cell, bytes):
@@ -91,35 +117,52 @@ class Table:
                 yield data
 
     def _rows(self, name: str, first: int, count: int) -> Any:
-        low, high = np.searchsorted(self._starts, [first, first + count - 1], side="right") - 1
-        pieces = pa.chunked_array([chunk for i in range(low, high + 1) for chunk in self._column(name, i).chunks])
-        column = pa.concat_arrays(pieces.slice(first - int(self._starts[low]), count).chunks)
+        column = self._unpacked(name)
+        if column is None and self.rows >= _UNPACKED_FROM_ROWS:
+            self._unpack(name, self._batches(name, None))
+            column = self._unpacked(name)
+        if column is None:
+            low, high = (np.searchsorted(self._starts, [first, first + count - 1], side="right") - 1).tolist()
+            column, first = self._read(name, range(low, high + 1)), first - int(self._starts[low])
+        column = pa.concat_arrays(column.slice(first, count).chunks)
         return getattr(column, "storage", column)  # the datasets library wraps matrices in types of its own
 
-    def _column(self, name: str, group: int) -> Any:
+    def _pictures(self, name: str, group: int) -> Any:
+        about, key = self._file.metadata.row_group(group), f"{name}\n{group}"
+        leaves = (about.column(i) for i in range(about.num_columns))
+        size = sum(leaf.total_uncompressed_size for leaf in leaves if leaf.path_in_schema in (name, f"{name}.bytes"))
+        if size >= _UNPACKED_FROM_BYTES and self._unpacked(key) is None:
+            self._unpack(key, self._batches(name, [group]))
+        column = self._unpacked(key) if size >= _UNPACKED_FROM_BYTES else None
+        return self._read(name, [group]) if column is None else column
+
+    def _read(self, name: str, groups: Iterable[int]) -> Any:
+        return pa.Table.from_batches(self._batches(name, list(groups))).column(0)
+
+    def _batches(self, name: str, groups: list[int] | None) -> Iterator[Any]:
         if name not in self.names:
             raise UnreadableFile(f"it has no column {name}; choose other features, or convert the episode again")
-        if not self._is_large(name, group):
-            return self._read(name, group).column(0)
-        key = hashlib.sha256(os.fsencode(f"{self._source.location}\n{name}\n{group}")).hexdigest()[:24]
-        path, stamp = storage.cache_dir("columns") / f"{key}.arrow", {b"stamp": self._source.stamp.encode()}
-        with suppress(OSError, pa.ArrowException), pa.memory_map(str(path)) as file:  # missing or damaged: unpack it
-            if (saved := pa.ipc.open_file(file)).schema.metadata == stamp:
+        for batch in self._file.iter_batches(_BATCH_ROWS, groups, [name], use_threads=False):
+            yield batch.select([name])  # pyarrow reads a name as a prefix: "action" may bring "action.gripper" along
+
+    def _place(self, key: str) -> tuple[Path, dict[bytes, bytes]]:
+        digest = hashlib.sha256(os.fsencode(f"{self._source.location}\n{key}")).hexdigest()[:24]
+        return storage.cache_dir("columns") / f"{digest}.arrow", {b"stamp": self._source.stamp.encode()}
+
+    def _unpacked(self, key: str) -> Any:
+        """None if it is missing, out of date or damaged."""
+        path, stamp = self._place(key)
+        with suppress(OSError, pa.ArrowException), pa.memory_map(str(path)) as file:
+            saved = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
+            if saved.schema.metadata == stamp:
                 return saved.read_all().column(0)
-        table = self._read(name, group).replace_schema_metadata(stamp)
-        with suppress(OSError), storage.open_atomic(path) as file, pa.ipc.new_file(file, table.schema) as writer:
-            writer.write_table(table)
-        return table.column(0)
+        return None
 
-    def _read(self, name: str, group: int) -> Any:
-        # pyarrow reads a name as a prefix, so "action" may bring "action.gripper" along.
-        return self._file.read_row_group(group, [name], use_threads=False).select([name])
-
-    def _is_large(self, name: str, group: int) -> bool:
-        about = self._file.metadata.row_group(group)
-        leaves = (about.column(i) for i in range(about.num_columns))
-        return any(
-            leaf.num_values >= _UNPACKED_FROM_NUMBERS or leaf.total_uncompressed_size >= _UNPACKED_FROM_BYTES
-            for leaf in leaves
-            if f"{leaf.path_in_schema}.".startswith(f"{name}.")
-        )
+    def _unpack(self, key: str, batches: Iterator[Any]) -> None:
+        """It only saves time, so a full disk is no error. Damage shows when the rows are read instead."""
+        path, stamp = self._place(key)
+        with suppress(OSError, pa.ArrowException), storage.open_atomic(path) as file:
+            first = next(batches)
+            with pa.ipc.new_file(file, first.schema.with_metadata(stamp)) as writer:
+                for batch in chain([first], batches):
+                    writer.write_batch(batch)

@@ -1,6 +1,6 @@
 """Small robot datasets, written from the formats' descriptions. Every picture and number says which step it is of.
 
-Step `frame` of episode `episode` has `numbered.code(episode, frame)`: `number_in` reads it from a picture, and it is the first
+Each step has `numbered.code(episode, frame)`: `number_in` reads it from a picture, and it is the first
 dimension of the state. The first dimension of the action is 0.5 more.
 """
 
