@@ -23,6 +23,7 @@ from lightning_cosmos.storage.reading import Source, UnreadableFile
 _KEPT_OPEN_FROM_FRAMES = 1000
 _KEPT_OPEN = 4
 _SEEK_COST_IN_FRAMES = 16
+_MP4_SEEK_COST_IN_PIXELS = 1 << 18  # its index is exact, so seeking beats decoding even one large frame
 _LONGEST_RECOVERY_IN_FRAMES = 600
 
 
@@ -75,6 +76,9 @@ class _Decoder:
         self._source, self._timeline = source, timeline
         self._container, self._video = open_video(source)
         self._is_fresh = True
+        self._seek_cost = _SEEK_COST_IN_FRAMES
+        if self._container.format.name.startswith("mov") and len(timeline.numbers):
+            self._seek_cost = min(self._seek_cost, 1 + _MP4_SEEK_COST_IN_PIXELS // (timeline.height * timeline.width))
         self._scaler, self._crop_scaler = VideoReformatter(), VideoReformatter()  # each is set up for one job
 
     def close(self) -> None:
@@ -91,7 +95,7 @@ class _Decoder:
                 yield None
                 continue
             row = timeline.row_before(wanted)
-            is_near = timeline.seek_points[row, 0] <= previous + _SEEK_COST_IN_FRAMES
+            is_near = timeline.seek_points[row, 0] <= previous + self._seek_cost
             frame = _advance(decoded, wanted) if is_near else None
             # Some marked keyframes give pictures only later (intra refresh), so fall back on earlier ones.
             rows = {row, max(row - 1, 0), timeline.row_before(wanted - _LONGEST_RECOVERY_IN_FRAMES)}

@@ -77,6 +77,7 @@ def _stacked(pictures: Iterable[np.ndarray], count: int, size: Size) -> np.ndarr
     """A picture of another size than its camera's usual one is stretched to that."""
     clip = np.empty((count, *size, 3), np.uint8)
     for slot, picture in enumerate(pictures):
-        fits = picture.shape[:2] == size
-        clip[slot] = picture if fits else Image.fromarray(picture).resize(size[::-1], Image.Resampling.BICUBIC)
+        if picture.shape[:2] != size:
+            picture = np.asarray(Image.fromarray(picture).resize(size[::-1], Image.Resampling.BICUBIC))
+        clip[slot] = picture
     return clip

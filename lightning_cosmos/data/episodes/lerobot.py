@@ -20,6 +20,7 @@ from lightning_cosmos.media.pictures import decode_image
 from lightning_cosmos.storage.reading import UnreadableFile
 
 _BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+_NUMERIC = ("float", "int", "uint", "bool")
 _STATE = "observation.state"
 _THREADS = 8
 
@@ -37,7 +38,7 @@ class LeRobotReader(Reader):
         numeric = {
             name: math.prod(feature.shape)
             for name, feature in meta.features.items()
-            if feature.dtype.startswith(("float", "int", "uint", "bool")) and name not in _BOOKKEEPING
+            if feature.dtype.startswith(_NUMERIC) and name not in _BOOKKEEPING
         }
         self.declared_widths = numeric
         self._actions = self._choose_actions(columns.actions, numeric)
@@ -85,6 +86,8 @@ class LeRobotReader(Reader):
         usable = []
         for name, feature in self._meta.features.items():
             if feature.dtype not in ("video", "image"):
+                if not feature.dtype.startswith((*_NUMERIC, "string")):
+                    self._warn(f"{name} is left out: meta/info.json gives it the unknown dtype {feature.dtype!r}")
                 continue
             is_rgb = not feature.shape or (len(feature.shape) == 3 and 3 in (feature.shape[0], feature.shape[2]))
             flaw = None

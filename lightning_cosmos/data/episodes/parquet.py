@@ -1,5 +1,6 @@
 """Chosen rows of a parquet file, without reading the rest. No file stays open, so forking is safe."""
 
+import ctypes
 import hashlib
 import os
 import threading
@@ -24,7 +25,7 @@ pq = optional_import("pyarrow.parquet", "robots")
 # Parquet decodes a row group's column as a whole, and only after parsing a footer that describes every group. Past
 # these sizes that is too slow for each sample, so the column is unpacked once into the cache, and mapped from there.
 _UNPACKED_FROM_ROWS = 1 << 13  # numbers, of a whole file
-_UNPACKED_FROM_BYTES = 16 << 20  # pictures, of a row group
+_UNPACKED_FROM_BYTES = 32 << 20  # pictures, of a row group
 _BATCH_ROWS = 1 << 15
 _BUFFER_BYTES = 1 << 20
 _FOOTER_BYTES = 2 << 20  # as stored; in memory they take ten times that
@@ -53,13 +54,14 @@ def release_memory() -> None:
     with _lock:
         _footers.clear()
     pa.default_memory_pool().release_unused()
+    with suppress(OSError, AttributeError, TypeError):  # footers come from malloc, and only glibc has this
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager
 def open_table(source: Source) -> Iterator["Table"]:
-    with explained(
-        UnreadableFile, "the parquet file is damaged or unfinished", COPY_AGAIN, (pa.ArrowException, OSError)
-    ):
+    flaws = (pa.ArrowException, OSError, ValueError, IndexError)
+    with explained(UnreadableFile, "the parquet file is damaged or unfinished", COPY_AGAIN, flaws):
         yield Table(source)
 
 
@@ -125,15 +127,17 @@ class Table:
             low, high = (np.searchsorted(self._starts, [first, first + count - 1], side="right") - 1).tolist()
             column, first = self._read(name, range(low, high + 1)), first - int(self._starts[low])
         column = pa.concat_arrays(column.slice(first, count).chunks)
+        if len(column) != count:
+            raise UnreadableFile(f"{name} has fewer rows than the file declares; {COPY_AGAIN}")
         return getattr(column, "storage", column)  # the datasets library wraps matrices in types of its own
 
     def _pictures(self, name: str, group: int) -> Any:
-        about, key = self._file.metadata.row_group(group), f"{name}\n{group}"
-        leaves = (about.column(i) for i in range(about.num_columns))
-        size = sum(leaf.total_uncompressed_size for leaf in leaves if leaf.path_in_schema in (name, f"{name}.bytes"))
-        if size >= _UNPACKED_FROM_BYTES and self._unpacked(key) is None:
+        # The whole group's size, as asking for a column's aborts the process if the footer is damaged.
+        is_large, key = self._file.metadata.row_group(group).total_byte_size >= _UNPACKED_FROM_BYTES, f"{name}\n{group}"
+        column = self._unpacked(key) if is_large else None
+        if is_large and column is None:
             self._unpack(key, self._batches(name, [group]))
-        column = self._unpacked(key) if size >= _UNPACKED_FROM_BYTES else None
+            column = self._unpacked(key)
         return self._read(name, [group]) if column is None else column
 
     def _read(self, name: str, groups: Iterable[int]) -> Any:

@@ -80,6 +80,7 @@ def test_the_traps_of_gr00t(root):
         info["data_path"] = info["data_path"].replace("episode_chunk", "episode_index")
         info["features"]["observation.images.ghost"] = {"dtype": "video", "shape": [8, 8, 3]}
         info["features"]["observation.images.range"] = {"dtype": "image", "shape": [8, 8, 1]}
+        info["features"]["observation.images.side"] = {"dtype": "Video"}
         info["features"][CAMERAS[0]]["shape"] = [3, 32, 48]
 
     edit_info(root, spoil)
@@ -93,7 +94,14 @@ def test_the_traps_of_gr00t(root):
     assert_aligned(dataset)
     assert [episode.task for episode in dataset.episodes] == [*TASKS, TASKS[0]]
     assert dataset.cameras == dict.fromkeys(CAMERAS, (32, 48)) and dataset.action_summary.min[0] == 0.5
-    for text in ("ghost is left out", "range is left out", "data_path", "total_frames as 99", "splits"):
+    for text in (
+        "ghost is left out",
+        "range is left out",
+        "dtype 'Video'",
+        "data_path",
+        "total_frames as 99",
+        "splits",
+    ):
         assert warned(dataset, text), text
 
 
@@ -197,6 +205,15 @@ def test_large_row_groups_are_unpacked_once(tmp_path, monkeypatch):
     assert_aligned(open_dataset(write_lerobot(root, version="v3.0", dtype="image", first=7)))
     monkeypatch.setenv("XDG_CACHE_HOME", str(root / "meta/info.json"))  # a cache that cannot be written
     assert_aligned(open_dataset(root))
+
+
+def test_matrices_and_integers_become_vectors(root):
+    edit_info(root, lambda info: info["features"].update(pose={"dtype": "int16", "shape": [2, 2]}))
+    edit_table(
+        root / TABLE, {"pose": pa.array([[[i, 1], [2, 3]] for i in range(5)], pa.list_(pa.list_(pa.int16(), 2)))}
+    )
+    dataset = open_dataset(root, Columns(state=["pose"]))
+    assert dataset.steps(dataset.episodes[0]).state.tolist() == [[i, 1, 2, 3] for i in range(5)]
 
 
 def test_outcomes_come_from_next_success_alone(root):
