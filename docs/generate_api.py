@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any
 
 ROOT = "lightning_cosmos"
-PACKAGES = ("", "callbacks", "checkpoints", "data", "diffusion", "loggers", "modules", "networks", "parallel", "runs")
+PACKAGES = ["", "callbacks", "checkpoints", "data", "diffusion", "loggers", "modules", "networks", "parallel"]
+PACKAGES += ["robots", "runs"]
 PAGE = Path(__file__).with_name("api.md")
 WIDTH = 100
 INTRODUCTION = """# API reference

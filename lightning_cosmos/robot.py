@@ -62,6 +62,7 @@ class HasRobot(Protocol):
     """A data module of robot steps, after its `setup`."""
 
     robot: Robot
+    has_rollouts: bool
 
     def task_embeddings(self) -> Mapping[str, Any]: ...
 

@@ -1,7 +1,7 @@
 import io
 import math
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -98,16 +98,8 @@ class SamplePreview(LongTask):
         needs_batch = self.sample_fn is None and not isinstance(trainer.datamodule, contracts.HasPreviewBatch)  # type: ignore[attr-defined]
         if not self._can_sample or (needs_batch and batch is None):
             return
-        with paused(trainer, "preview"):
-            modes = {module: module.training for module in pl_module.modules()}
-            pl_module.eval()
-            # Every rank draws, because a sharded model needs them all.
-            with torch.no_grad(), isolate_rng(), averaged_weights(trainer):
-                clips, captions = self._draw(trainer, pl_module, batch)
-            sharding.reshard(pl_module)
-            for module, training in modes.items():
-                module.training = training
-            feed_watchdogs(trainer)
+        with evaluating(trainer, "preview"):  # every rank draws, because a sharded model needs them all
+            clips, captions = self._draw(trainer, pl_module, batch)
             if trainer.is_global_zero:
                 self._publish(trainer, tile(clips), captions, iteration)
 
@@ -120,6 +112,20 @@ class SamplePreview(LongTask):
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):
                 logger.log_video("samples", [io.BytesIO(gif)], iteration, format=["gif"])
+
+
+@contextmanager
+def evaluating(trainer: Trainer, name: str) -> Iterator[None]:
+    """With the EMA weights, in eval mode and off the clock. Training then goes on as if nothing had happened."""
+    with paused(trainer, name):
+        modes = {module: module.training for module in trainer.lightning_module.modules()}
+        trainer.lightning_module.eval()
+        with torch.no_grad(), isolate_rng(), averaged_weights(trainer):
+            yield
+        sharding.reshard(trainer.lightning_module)
+        for module, training in modes.items():
+            module.training = training
+        feed_watchdogs(trainer)
 
 
 def tile(clips: Tensor) -> Tensor:

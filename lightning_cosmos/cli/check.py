@@ -10,7 +10,7 @@ from lightning_cosmos.cli.check_episodes import report_episodes
 from lightning_cosmos.cli.check_output import print_report, print_warnings, sheet_format, write_sheet
 from lightning_cosmos.cli.plain_parser import PlainParser
 from lightning_cosmos.data.episodes.formats import holds_episodes, open_dataset
-from lightning_cosmos.data.episodes.records import Columns
+from lightning_cosmos.data.episodes.records import Columns, EpisodeDataset
 from lightning_cosmos.data.folders.advice import by_remedy, caption_sources, warnings_about
 from lightning_cosmos.data.folders.contact_sheet import MAX_FILES, draw_contact_sheet
 from lightning_cosmos.data.folders.index import Entry, FolderIndex, bad_embeddings, scan
@@ -91,7 +91,7 @@ def _scan_plainly(folder: str, given: argparse.Namespace) -> tuple[FolderIndex, 
     return index, warnings_about(index, size if given.height else None, given.fps)
 
 
-def _scan_as_fit(given: argparse.Namespace) -> tuple[FolderIndex, list[str]]:
+def _scan_as_fit(given: argparse.Namespace) -> tuple[FolderIndex, list[str]] | EpisodeDataset:
     from lightning_cosmos.runs.jobs import check_run  # only a config needs torch
 
     return check_run(given.for_fit + ([] if given.folder is None else [f"--data.root={given.folder}"]))
@@ -102,7 +102,9 @@ def main(argv: list[str]) -> int:
     if arguments.sheet is not None:
         sheet_format(arguments.sheet)  # before the long work
     if arguments.config is not None:
-        return _report_files(*_scan_as_fit(arguments), arguments)
+        if isinstance(found := _scan_as_fit(arguments), EpisodeDataset):
+            return report_episodes(found, as_json=arguments.json, sheet=arguments.sheet)
+        return _report_files(*found, arguments)
     folder = arguments.root if arguments.folder is None else arguments.folder
     require(folder is not None, "A folder is required: cosmos check DIR")
     if any(getattr(arguments, name) is not None for name in Columns._fields) or holds_episodes(folder):

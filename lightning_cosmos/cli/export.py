@@ -12,7 +12,7 @@ def main(argv: list[str]) -> None:
         "--format",
         choices=("diffusers", "lora", "nvidia"),
         help="a transformer folder (the default), adapters alone (.safetensors), or NVIDIA's layout (.pt); "
-        "diffusers and nvidia have any adapters merged in",
+        "diffusers and nvidia have any adapters merged in. A policy's default is nvidia, with all that acting needs",
     )
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="by default float32")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")

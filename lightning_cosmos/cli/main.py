@@ -15,18 +15,21 @@ COMMANDS = {
     "fit": "train; the same command resumes",
     "validate": "measure the validation loss of a run",
     "sample": "generate a video or image from a run",
-    "check": "say which files of a data folder will be used",
+    "rollout": "run a robot policy in a simulator, and score it",
+    "serve": "answer a robot's requests with a policy's actions",
+    "check": "say which files or episodes of a dataset will be used",
     "prepare": "cache latents and text embeddings",
     "export": "write a run's weights for diffusers or NVIDIA's code",
     "plot": "draw the curves of one or more runs",
     "upload": "replay a run's metrics to W&B",
+    "pusht": "build the PushT dataset from its demonstrations",
 }
 _SYNONYMS = {"train": "fit", "resume": "fit", "generate": "sample", "predict": "sample", "eval": "validate"}
 
 
 def _help() -> str:
     configs = {name: path.read_text().partition("\n")[0].lstrip("# ") for name, path in shipped_configs().items()}
-    lines = ["usage: cosmos COMMAND [options]", "", "Train Cosmos video world models. First try:"]
+    lines = ["usage: cosmos COMMAND [options]", "", "Train Cosmos video world models and robot policies. First try:"]
     lines += ["  cosmos fit --config quickstart"]
     for title, rows in (("commands (each has --help):", COMMANDS), ("configs (--config NAME, repeatable):", configs)):
         lines += ["", title, *(f"  {name:20}{text}" for name, text in rows.items())]

@@ -23,9 +23,9 @@ class PlainParser(argparse.ArgumentParser):
         super().__init__(f"cosmos {command}", description=description, add_help=add_help, allow_abbrev=False)
         self.argument_default = argparse.SUPPRESS  # an option that is not given keeps the library's default
 
-    def add_run(self) -> None:
+    def add_run(self, about: str = "a run folder or one checkpoint, local or s3://") -> None:
         """The options of the commands that read a run's weights."""
-        self.add_argument("run", metavar="RUN", help="a run folder or one checkpoint, local or s3://")
+        self.add_argument("run", metavar="RUN", help=about)
         self.add_argument("--ema", action=argparse.BooleanOptionalAction, help="use the EMA weights, as by default")
         self.add_argument("--pretrained", help="where the base model is now, if it has moved")
 

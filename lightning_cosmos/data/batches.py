@@ -37,12 +37,16 @@ class BatchLoader:
         """A sample that fails gives way to others in an order that depends on the draw alone."""
         members = self.buckets[bucket]
         others = (derive_seed(draw.seed, "instead") + offset for offset in range(_MAX_REPLACEMENTS))
-        for index in dict.fromkeys(members[number % len(members)] for number in (draw.number, *others)):
+        tried = set()
+        for number in itertools.chain([draw.number], others):
+            if (index := members[number % len(members)]) in tried:
+                continue
+            tried.add(index)
             try:
                 return self.source.name(index), self._patiently(index, draw.seed)
             except InputError as error:
                 self.source.require_present()
-                replaced.append((self.source.name(index), str(error)))
+                replaced.append((self.source.origin(index), str(error)))
         last = ": ".join(replaced[-1]).rstrip(".")
         raise RunError(
             f"No sample could be read in place of a failed one; the last was {last}. Check the disk or store."

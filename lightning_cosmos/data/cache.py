@@ -30,7 +30,8 @@ REPAIR = "Run `cosmos prepare` again with the options that you train with: it re
 _SECONDS_BETWEEN_LINES = 10.0
 _STALE_FILES = "a file or a caption has changed, this release reads a file differently, or the cache was not finished"
 _CHECKING_THREADS = 4
-_TEXT_NAME = re.compile(r"text/[0-9a-f]{24}\.safetensors")
+_PARTS = ("latents", "text", "frames")
+_TEXT_NAME = re.compile(r"text/[0-9a-f]{24}\.safetensors|frames/[0-9a-f]{24}\.rgb")
 _BITS_AS_BLANKS = bytes.maketrans(b"01", b" \t")
 
 Wanted = Mapping[str, tuple[str, Callable[[], Any]]]  # entry's name: the user's file, and how to read what is encoded
@@ -69,16 +70,16 @@ class TensorCache:
 
     def present(self) -> set[str]:
         with explained(InputError, f"The cache {self.folder} cannot be listed", "Check its store and your access."):
-            return {f"{p}/{name}" for p in ("latents", "text") for name in storage.list_names(f"{self.folder}/{p}")}
+            return {f"{p}/{name}" for p in _PARTS for name in storage.list_names(f"{self.folder}/{p}")}
 
     def write_file(self, name: str, data: bytes) -> None:
         remedy = "Check its disk's free space and your access, then run `cosmos prepare` again: finished work is kept."
         with explained(RunError, f"Cannot write {self.folder}/{name}", remedy):
             storage.write_bytes(f"{self.folder}/{name}", data)
 
-    def read_file(self, name: str) -> bytes:
+    def read_file(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
         with explained(UnavailableFile, f"{self.folder}/{name} cannot be read", "check the cache's store"):
-            return storage.read_bytes(f"{self.folder}/{name}")
+            return storage.read_bytes(f"{self.folder}/{name}", start, end)
 
     def has_file(self, name: str) -> bool:
         with explained(InputError, f"{self.folder}/{name} cannot be read", "check the cache's store"):

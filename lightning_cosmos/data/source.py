@@ -2,6 +2,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
+from lightning_cosmos import storage
+from lightning_cosmos.errors import RunError, explained
+
 
 class SampleSource(ABC):
     """Numbered samples. `StreamDataModule` adds the order, batches, ranks, validation split and exact resume."""
@@ -28,9 +31,20 @@ class SampleSource(ABC):
         """For messages and the validation split, which then stays as it is when samples are added."""
         return str(index)
 
+    def origin(self, index: Any) -> str:
+        """What to name and count when a sample fails, if several samples come from one file."""
+        return self.name(index)
+
     def version(self, index: Any) -> str:
         """Changes with the sample's content, so that a resumed run can tell."""
         return ""
 
     def require_present(self) -> None:  # noqa: B027 (optional)
         """Called when a sample fails. Raise `RunError` if all are gone: the run then saves and stops."""
+
+
+def require_folder(folder: str) -> None:
+    problem, remedy = f"The data in {storage.redact(folder)} is gone", "Mount or restore it, and start again."
+    with explained(RunError, problem, remedy):
+        if not storage.list_names(folder):
+            raise RunError(f"{problem}. {remedy}")

@@ -7,7 +7,7 @@ reads one global batch from one bucket, and each bucket's steps are spread evenl
 import bisect
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
@@ -43,6 +43,22 @@ def _permutation(seed: int, bucket: str, epoch: int, size: int) -> np.ndarray:
     return np.random.RandomState(derive_seed(seed, bucket, "epoch", epoch) % (1 << 32)).permutation(size)
 
 
+def tabled_order(seed: int, bucket: str, epoch: int, size: int, place: int) -> int:
+    return int(_permutation(seed, bucket, epoch, size)[place])
+
+
+def computed_order(seed: int, bucket: str, epoch: int, size: int, place: int) -> int:
+    """A permutation that takes no memory: a Feistel network, applied until the result is in range."""
+    key, bits = derive_seed(seed, bucket, "epoch", epoch), ((size - 1).bit_length() + 1) // 2
+    while True:
+        left, right = divmod(place, 1 << bits)
+        for turn in range(4):
+            mixed = (right + key + (turn << 40)) * 0x9E3779B97F4A7C15 % (1 << 64)
+            left, right = right, left ^ ((mixed ^ mixed >> 31) * 0xBF58476D1CE4E5B9 % (1 << 64) >> 64 - bits)
+        if (place := left << bits | right) < size:
+            return place
+
+
 @dataclass(frozen=True)
 class Stream:
     seed: int
@@ -52,6 +68,7 @@ class Stream:
     accumulation: int = 1
     ranks: int = 1
     start: Cursor = Cursor()
+    order: Callable[[int, str, int, int, int], int] = tabled_order
 
     def _steps(self, step: int) -> dict[str, int]:
         """Each bucket takes its part of the steps that those before it have left."""
@@ -73,7 +90,7 @@ class Stream:
         bucket = next(name for name in before if after[name] > before[name])
         first, size = before[bucket] + (within * self.ranks + rank) * self.batch_size, self.sizes[bucket]
         draws = [
-            Draw(int(_permutation(self.seed, bucket, p // size, size)[p % size]), derive_seed(self.seed, bucket, p))
+            Draw(self.order(self.seed, bucket, p // size, size, p % size), derive_seed(self.seed, bucket, p))
             for p in range(first, first + self.batch_size)
         ]
         return Request(bucket, draws)

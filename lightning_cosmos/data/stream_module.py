@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import hashlib
 import os
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -15,7 +16,7 @@ from lightning_cosmos.data import split
 from lightning_cosmos.data.batches import BatchLoader, TrainingBatches
 from lightning_cosmos.data.look_ahead import LookAheadLoader
 from lightning_cosmos.data.source import SampleSource
-from lightning_cosmos.data.stream import Cursor, Draw, Request, Stream
+from lightning_cosmos.data.stream import Cursor, Draw, Request, Stream, tabled_order
 from lightning_cosmos.data.workers import shield_worker
 from lightning_cosmos.errors import InputError, RunError, log, printable, require
 
@@ -34,6 +35,8 @@ class StreamDataModule(LightningDataModule):
     """
 
     _buckets: tuple[str, ...] = ()  # that are listed even when they are empty
+    _order = staticmethod(tabled_order)
+    _noun = "files"
 
     def __init__(
         self,
@@ -74,6 +77,13 @@ class StreamDataModule(LightningDataModule):
         """Each bucket's share of the optimizer steps. By default its share of the training samples."""
         return {bucket: Fraction(size, sum(sizes.values())) for bucket, size in sizes.items()}
 
+    def samples_of(self, entries: list[Any], training: bool) -> Sequence[Any]:
+        """What `load` takes, for one bucket. Override it where an entry that is held out whole has many samples."""
+        return entries
+
+    def choose_held_out(self, source: SampleSource) -> split.HeldOut:
+        return split.choose(source, self._members, self.val_fraction, self.max_val_files)
+
     @functools.cached_property
     def clip_size(self) -> tuple[int, ...] | None:
         """Frames, height and width of the last bucket's samples, if they are pixels: what `generate` defaults to."""
@@ -88,7 +98,7 @@ class StreamDataModule(LightningDataModule):
             self._hold_out(split.follow(source, self.held_out))
         else:
             self._chosen_by = [self.val_fraction, self.max_val_files]
-            self._hold_out(split.choose(source, self._members, self.val_fraction, self.max_val_files))
+            self._hold_out(self.choose_held_out(source))
         self._say(f"Data: {self._split_summary()}")
 
     def _hold_out(self, held: split.HeldOut) -> None:
@@ -106,7 +116,8 @@ class StreamDataModule(LightningDataModule):
 
     def _split_summary(self) -> str:
         count = self._held_count
-        validation = f"{count} held out for validation" if count else "none held out, so validation uses training files"
+        unsplit = f"none held out, so validation uses training {self._noun}"
+        validation = f"{count} held out for validation" if count else unsplit
         return f"{self._summary()} to train on; {validation}"
 
     def _summary(self) -> str:
@@ -116,10 +127,10 @@ class StreamDataModule(LightningDataModule):
         if self.trainer is None or self.trainer.is_global_zero:
             (log.warning if warn else log.info)(message)
 
-    def _batches(self, buckets: dict[str, list[Any]]) -> BatchLoader:
+    def _batches(self, buckets: dict[str, list[Any]], training: bool = False) -> BatchLoader:
         if self._source is None or not self.train_entries:
             raise InputError("Call setup() first; a Trainer does it for you.")
-        return BatchLoader(self._source, buckets)
+        return BatchLoader(self._source, {b: self.samples_of(entries, training) for b, entries in buckets.items()})
 
     def _loader(self, dataset: Any, workers: int, ahead: int = 1, **options: Any) -> DataLoader:
         pin = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
@@ -129,8 +140,8 @@ class StreamDataModule(LightningDataModule):
         return loader
 
     def train_dataloader(self) -> DataLoader:
-        loader, trainer, (rank, ranks) = self._batches(self.train_entries), self.trainer, data_rank(self.trainer)
-        sizes = {bucket: len(members) for bucket, members in self.train_entries.items()}
+        loader, trainer, (rank, ranks) = self._batches(self.train_entries, True), self.trainer, data_rank(self.trainer)
+        sizes = {bucket: len(members) for bucket, members in loader.buckets.items()}
         step, accumulation = (trainer.global_step, trainer.accumulate_grad_batches) if trainer else (0, 1)
         stream = Stream(self.seed, sizes, self.bucket_shares(sizes), self.batch_size, accumulation, ranks)
         if self._loaded is not None:
@@ -141,7 +152,11 @@ class StreamDataModule(LightningDataModule):
                 self._say(f"the data set has changed since the checkpoint ({change}); its order may differ.", warn=True)
         else:  # a new run, or a second `fit` of the same trainer
             start = (self._stream if step and self._stream else stream).cursor(step)
-        self._loaded, self._failed, self._stream = None, set(), dataclasses.replace(stream, start=start)
+        self._loaded, self._failed, self._stream = (
+            None,
+            set(),
+            dataclasses.replace(stream, start=start, order=self._order),
+        )
         if trainer:
             unlimited = trainer.limit_train_batches == 1.0 and isinstance(trainer.limit_train_batches, float)
             require(
@@ -156,7 +171,7 @@ class StreamDataModule(LightningDataModule):
 
     def val_dataloader(self) -> DataLoader:
         loader, requests, (rank, ranks) = self._batches(self.val_entries), [], data_rank(self.trainer)
-        for bucket, members in reversed(self.val_entries.items()):
+        for bucket, members in reversed(list(loader.buckets.items())):
             draws = [Draw(n, derive_seed(self.seed, "val", loader.source.name(i))) for n, i in enumerate(members)]
             requests += [Request(bucket, draws[n : n + self.batch_size]) for n in range(0, len(draws), self.batch_size)]
         if requests:  # a sharded model needs every rank in every forward pass
@@ -168,8 +183,8 @@ class StreamDataModule(LightningDataModule):
         """The same few samples every time, of the bucket whose name is last: `video` rather than `image`."""
         bucket = max((name for name, members in self.train_entries.items() if members), default="")
         members = [*self.val_entries.get(bucket, ()), *self.train_entries.get(bucket, ())]
-        draws = [Draw(n, n) for n in range(min(count, len(members)))]
-        return self._batches({bucket: members}).load(Request(bucket, draws))
+        loader = self._batches({bucket: members})
+        return loader.load(Request(bucket, [Draw(n, n) for n in range(min(count, len(loader.buckets[bucket])))]))
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if self._stream and self.trainer and self.trainer.training:
@@ -183,7 +198,7 @@ class StreamDataModule(LightningDataModule):
                 log.warning(f"{printable(path)} failed, and another file takes its place: {reason}")
         if len(self._failed) > max(1, self.max_failed_fraction * self._contents["files"]):
             raise RunError(
-                f"{len(self._failed)} of {self._contents['files']} files have failed, more than "
+                f"{len(self._failed)} of {self._contents['files']} {self._noun} have failed, more than "
                 f"data.max_failed_fraction ({self.max_failed_fraction}) allows. Check the disk or store, and the files."
             )
 

@@ -3,6 +3,7 @@
 from lightning_cosmos.diffusion.conditioning import Conditioning
 from lightning_cosmos.diffusion.edm import EDM
 from lightning_cosmos.diffusion.objective import Objective
+from lightning_cosmos.diffusion.policy_edm import PolicyEDM
 from lightning_cosmos.diffusion.rectified_flow import RectifiedFlow
 
-__all__ = ["EDM", "Conditioning", "Objective", "RectifiedFlow"]
+__all__ = ["EDM", "Conditioning", "Objective", "PolicyEDM", "RectifiedFlow"]

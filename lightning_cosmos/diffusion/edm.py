@@ -48,7 +48,10 @@ class EDM(Objective):
         check_choices(self)
         require(self.scaling == "edm" or self.sigma_data == 1, "EDM: rectified_flow scaling needs sigma_data: 1.")
         require(0 < self.sigma_min < self.sigma_max, "EDM: choose 0 < sigma_min < sigma_max.")
-        require(min(self.sigma_data, self.sigma_conditional) > 0, "EDM: sigma_data and sigma_conditional must be > 0.")
+        has_level = self.sigma_conditional > 0 or (
+            self.sigma_conditional == 0 and self.scaling != "edm"
+        )  # takes its log
+        require(self.sigma_data > 0 and has_level, "EDM: sigma_data and sigma_conditional must be > 0.")
 
     def noise_levels(self, normal_BK: Tensor, frames: int) -> Tensor:
         sigma = (self.p_mean + self.p_std * normal_BK[:, 0]).exp()
@@ -79,13 +82,20 @@ class EDM(Objective):
     def errors(self, net: Net, latents: Tensor, noise: Tensor, sigma_BT: Tensor, given_BT: Tensor) -> dict[str, Tensor]:
         x0 = latents * self.sigma_data
         denoised = self.denoise(net, x0 + per_frame(sigma_BT) * noise, sigma_BT, latents, given_BT)
-        error_BT = (denoised - x0).square().mean((1, 3, 4))
+        return self._measures(denoised - x0, sigma_BT)
+
+    def _measures(self, error_BCTHW: Tensor, sigma_BT: Tensor) -> dict[str, Tensor]:
+        error_BT = error_BCTHW.square().mean((1, 3, 4))
         weighted_BT = error_BT / self._preconditioning(sigma_BT)[1].square()
         return {"loss": weighted_BT * self.loss_scale, "edm_loss": weighted_BT, "mse_loss": error_BT}
 
-    def sample(self, net: Net, noise: Tensor, latents: Tensor, given_BT: Tensor, steps: int) -> Tensor:
+    def sampling_levels(self, steps: int) -> list[float]:
+        """The sigma of each network call, eq. 5."""
         high, low = self.sigma_max ** (1 / _RHO), self.sigma_min ** (1 / _RHO)
-        levels = [Level(1.0, (high + i / steps * (low - high)) ** _RHO) for i in range(steps + 1)]  # eq. 5
+        return [(high + i / steps * (low - high)) ** _RHO for i in range(steps + 1)]
+
+    def sample(self, net: Net, noise: Tensor, latents: Tensor, given_BT: Tensor, steps: int) -> Tensor:
+        levels = [Level(1.0, sigma) for sigma in self.sampling_levels(steps)]
 
         def denoise(x: Tensor, level: Level) -> Tensor:
             return self.denoise(net, x, x.new_full(given_BT.shape, level.sigma), latents, given_BT)

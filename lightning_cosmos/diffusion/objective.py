@@ -32,8 +32,11 @@ class Objective(Recorded, ABC):
         self, net: Net, latents: Tensor, noise: Tensor, sigma_BT: Tensor, given_BT: Tensor, weights_BT: Tensor | int = 1
     ) -> dict[str, Tensor]:
         """The means of `errors`, each frame's multiplied by its weight."""
-        errors = self.errors(net, latents, noise, sigma_BT, given_BT).items()
-        return {name: ((error if name == "loss" else error.detach()) * weights_BT).mean() for name, error in errors}
+        return self.means(self.errors(net, latents, noise, sigma_BT, given_BT), weights_BT)
+
+    @staticmethod
+    def means(errors: Mapping[str, Tensor], weights_BT: Tensor | int) -> dict[str, Tensor]:
+        return {name: ((e if name == "loss" else e.detach()) * weights_BT).mean() for name, e in errors.items()}
 
     @abstractmethod
     def sample(self, net: Net, noise: Tensor, latents: Tensor, given_BT: Tensor, steps: int) -> Tensor:

@@ -96,4 +96,7 @@ class DiffusionModule(Generation):
         sigma_BT = self.objective.noise_levels(for_level, T)[:, None].expand(B, T)
         weights = () if weights_BT is None else (weights_BT,)  # an objective's own `losses` may take none
         net = bind(self.net, text, given_BT, extra)
-        return self.objective.losses(net, latents, noise.reshape(latents.shape), sigma_BT, given_BT, *weights)
+        return self._scores(batch, net, latents, self._shaped_noise(noise, latents), sigma_BT, given_BT, *weights)
+
+    def _scores(self, batch: Batch, *arguments: Any) -> dict[str, Any]:
+        return self.objective.losses(*arguments)

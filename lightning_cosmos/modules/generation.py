@@ -75,7 +75,7 @@ class Generation(BatchInputs):
             latents[:, :, : start.shape[2]], given_BT[:, : start.shape[2]] = start, True
         extra = {name: _rows(name, value, text) for name, value in (extra_inputs or {}).items()}
         negative = None if negative_prompt is None else self.embed(negative_prompt)
-        with _precision(self.device, dtype):
+        with precision(self.device, dtype):
             inputs = ModelInputs(latents, text, given_BT, extra=extra)
             return self.tokenizer.decode(self.generate_latents(inputs, steps, guidance, seed, negative))
 
@@ -94,9 +94,17 @@ class Generation(BatchInputs):
 
     @torch.no_grad()
     def generate_latents(
-        self, inputs: ModelInputs, steps: int = 35, guidance: float | None = 0.0, seed: int = 0, negative: Any = None
+        self,
+        inputs: ModelInputs,
+        steps: int = 35,
+        guidance: float | None = 0.0,
+        seed: int | Sequence[int] = 0,
+        negative: Any = None,
     ) -> Tensor:
-        """Keep any given frames of `inputs.latents` and generate the others. `negative` is a text embedding."""
+        """Keep any given frames of `inputs.latents` and generate the others. `negative` is a text embedding.
+
+        With a seed for each sample, each gets the noise that it would get alone.
+        """
         require(steps >= 1, f"steps is {steps}; use 1 or more.")
         latents, text, given_BT, _, extra = inputs
         given_BT = torch.zeros_like(latents[:, 0, :, 0, 0], dtype=torch.bool) if given_BT is None else given_BT
@@ -104,8 +112,9 @@ class Generation(BatchInputs):
         negative = self._no_text(text).expand_as(text) if negative is None else negative.expand(len(text), -1, -1)
         conditional, unconditional = (bind(self.net, each, given_BT, extra) for each in (text, negative.contiguous()))
         net = guided(conditional, unconditional, guidance)
-        noise = self._normals([derive_seed("sample", seed, i) for i in range(len(text))], latents[0].numel())
-        return self.objective.sample(net, noise.view_as(latents), latents, given_BT, steps)
+        places = [(each, 0) for each in seed] if isinstance(seed, Sequence) else [(seed, i) for i in range(len(text))]
+        noise = self._normals([derive_seed("sample", *place) for place in places], latents[0].numel())
+        return self.objective.sample(net, self._shaped_noise(noise, latents), latents, given_BT, steps)
 
 
 def _rows(name: str, value: Any, text: Tensor) -> Tensor:
@@ -114,7 +123,7 @@ def _rows(name: str, value: Any, text: Tensor) -> Tensor:
     return (rows.float() if rows.dtype == torch.float64 else rows).expand(len(text), *rows.shape[1:])
 
 
-def _precision(device: torch.device, dtype: str | None) -> torch.autocast:
+def precision(device: torch.device, dtype: str | None) -> torch.autocast:
     require(dtype in (None, "float32", "bfloat16", "float16"), f"dtype is {dtype!r}; use float32, bfloat16 or float16.")
     if dtype is None and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type)

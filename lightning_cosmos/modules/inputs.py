@@ -63,15 +63,18 @@ class BatchInputs(StartWeights):
     def model_inputs(self, batch: Batch) -> ModelInputs:
         """Encode a batch. Override it to mask or weigh frames, or to compute extra inputs."""
         latents, given = self._encode(self._clips(batch)), batch.get(contracts.CONDITION_MASK)
-        if (text := batch.get(contracts.TEXT_EMBEDDINGS)) is None:
-            text = self.embed(batch.get(contracts.CAPTION) or [""] * len(latents))
-        else:
-            check_rows(text)
+        text, extra = self.conditions(batch, len(latents))
         if given is None and (count := batch.get(contracts.NUM_CONDITIONAL_FRAMES)) is not None:
             given = first_frames(torch.as_tensor(count).to(self.device).expand(len(latents)), latents.shape[2])
+        return ModelInputs(latents, text, None if given is None else given.bool(), extra=extra)
+
+    def conditions(self, batch: Batch, count: int) -> tuple[Tensor, dict[str, Any]]:
+        """The text embeddings and the extra inputs of a batch of so many samples."""
+        text = batch.get(contracts.TEXT_EMBEDDINGS)
+        text = self.embed(batch.get(contracts.CAPTION) or [""] * count) if text is None else check_rows(text)
         extra = {name: batch[name] for name in (contracts.PADDING_MASK, *self.extra_inputs) if name in batch}
         self._check_extra(extra, "The batch")
-        return ModelInputs(latents, text, None if given is None else given.bool(), extra=extra)
+        return text, extra
 
     def is_image_batch(self, batch: Batch) -> bool:
         has_one = isinstance(batch, Mapping) and (contracts.IMAGES in batch) != (contracts.VIDEO in batch)
@@ -139,3 +142,6 @@ class BatchInputs(StartWeights):
         generator = torch.Generator(self.device)
         options: dict[str, Any] = {"device": self.device, "dtype": torch.float32}
         return torch.stack([torch.randn(count, generator=generator.manual_seed(int(s)), **options) for s in seeds])
+
+    def _shaped_noise(self, normals: Tensor, latents: Tensor) -> Tensor:
+        return normals.reshape(latents.shape)

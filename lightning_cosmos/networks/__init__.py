@@ -5,8 +5,9 @@ from lightning_cosmos.networks.encoders.text import HashTextEncoder, T5TextEncod
 from lightning_cosmos.networks.encoders.tokenizers import PixelTokenizer, Tokenizer, WanTokenizer
 from lightning_cosmos.networks.lora import LoRA, Projection
 from lightning_cosmos.networks.network import Network
+from lightning_cosmos.networks.policy.dit import PolicyDiT
 from lightning_cosmos.networks.predict.dit import CosmosDiT
 
-__all__ = ["CosmosDiT", "LoRA", "Network", "Projection"]
+__all__ = ["CosmosDiT", "LoRA", "Network", "PolicyDiT", "Projection"]
 __all__ += ["HashTextEncoder", "PixelTokenizer", "T5TextEncoder", "TextEncoder", "Tokenizer", "WanTokenizer"]
 _answer_for(__name__, "dit", "text_encoders", "tokenizers")

@@ -45,6 +45,7 @@ class Network(Recorded, nn.Module):
 
     init_seed = 0  # rank 0's reaches all ranks before `reset_parameters` fills weights on the meta device
     new_weights: Collection[str] = ()  # that the released files which it has loaded lack, wholly or in part
+    reads_slots = False  # a policy then tells it what each frame holds, in the argument `slots`
     block_runner: Any = None  # lent by `FastPath` for a training step
 
     def size_limits(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -66,6 +67,17 @@ class Network(Recorded, nn.Module):
     def stacked_blocks(self) -> nn.ModuleList:
         """The `StackedBlock`s that `forward` hands to `block_runner`, if it does."""
         return nn.ModuleList()
+
+    def run_blocks(self, x: Tensor, *conditions: Tensor) -> Tensor:
+        """The `stacked_blocks` in turn, on the fast path if it is lent."""
+        if torch.is_grad_enabled() and not x.requires_grad:
+            x.requires_grad_()  # under LoRA, so that the first block shares the others' compiled graph
+        # Someone who compiles the whole model wants the blocks in that graph.
+        if self.block_runner is not None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            return self.block_runner.run(list(self.stacked_blocks()), x, *conditions)
+        for block in self.stacked_blocks():
+            x = block(x, *conditions)
+        return x
 
     def open_weights(self, source: str, ema: bool | None) -> Pretrained:
         """Read released files for this network."""

@@ -1,1 +1,22 @@
 """A trained policy at work: predict, plan, roll out and serve."""
+
+from typing import TYPE_CHECKING
+
+from lightning_cosmos import _on_first_use
+from lightning_cosmos.robot import Robot
+
+if TYPE_CHECKING:
+    from lightning_cosmos.robots.callback import Rollouts
+    from lightning_cosmos.robots.loading import load_policy
+    from lightning_cosmos.robots.policy import Policy
+    from lightning_cosmos.robots.rollouts import roll_out
+    from lightning_cosmos.robots.server import serve
+
+__all__ = ["Policy", "Robot", "Rollouts", "load_policy", "roll_out", "serve"]
+__getattr__ = _on_first_use(
+    Policy="robots.policy",
+    Rollouts="robots.callback",
+    load_policy="robots.loading",
+    roll_out="robots.rollouts",
+    serve="robots.server",
+)

@@ -52,7 +52,12 @@ def _of_the_run_in(run: str, stored: Mapping[str, Any]) -> list[str]:
     started_in = run.removesuffix(named)
     for key in ("data.root", "data.cache"):
         path = stored.get(key, "null")
-        if path != "null" and not os.path.exists(path) and os.path.exists(found := f"{started_in}/{path}"):
+        if (
+            isinstance(path, str)
+            and path != "null"
+            and not os.path.exists(path)
+            and os.path.exists(found := f"{started_in}/{path}")
+        ):
             options.append(f"--{key}={os.path.normpath(found)}")
     return options
 

@@ -11,12 +11,15 @@ from lightning_cosmos.checkpoints.format import EMA_KEY
 from lightning_cosmos.checkpoints.io import open_weights
 from lightning_cosmos.errors import listed, log, require
 from lightning_cosmos.modules.diffusion import DiffusionModule
+from lightning_cosmos.modules.policy.description import POLICY_KEY
+from lightning_cosmos.modules.policy.files import MODEL_FILE, prefix_beside
 from lightning_cosmos.modules.start_weights import BASE_KEY, TRAINED_KEY, check_base, stored_parts
 from lightning_cosmos.networks import Network
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.networks.weight_files import DIFFUSERS_STEM, EXTRA_FILE, LORA_FILE, write_lora, write_safetensors
 from lightning_cosmos.parallel import sharding
 from lightning_cosmos.runs.loading import base_source, trained_weights
+from lightning_cosmos.runs.policy_exports import POLICY_FILES, write_policy_files
 from lightning_cosmos.runs.staging import staged
 
 Format = Literal["diffusers", "lora", "nvidia"]
@@ -28,7 +31,7 @@ _HAS_PEFT = (
 )
 
 # The formats that are one file: the endings that select them, and the name that the file gets inside a folder.
-_FILES = {"lora": ((".safetensors",), LORA_FILE), "nvidia": ((".pt", ".pth"), "model.pt")}
+_FILES = {"lora": ((".safetensors",), LORA_FILE), "nvidia": ((".pt", ".pth"), MODEL_FILE)}
 
 
 def export_run(
@@ -46,7 +49,7 @@ def export_run(
     Args:
         run: A run folder or a checkpoint.
         out: A folder, or for `lora` and `nvidia` also a file.
-        format: By default `lora` for a `.safetensors` file, `nvidia` for a `.pt`, and otherwise `diffusers`.
+        format: By default `lora` for a `.safetensors` file, `nvidia` for a `.pt` or a policy, else `diffusers`.
         dtype: The precision of the stored weights.
         ema: Use the EMA weights, if there are any.
         pretrained: Where the base model is now, if it has moved.
@@ -56,15 +59,16 @@ def export_run(
     require(dtype in get_args(Precision), f"dtype is {dtype!r}; use {', '.join(map(repr, get_args(Precision)))}.")
     place = storage.normalize(out)
     require(not place.endswith((".ckpt", ".bin")), f"Cannot export to {out}. Give a folder, a .pt or a .safetensors.")
-    implied = next((name for name, (endings, _) in _FILES.items() if place.endswith(endings)), "diffusers")
-    layout = format or implied
+    checkpoint = open_weights(run)
+    usual = "nvidia" if POLICY_KEY in checkpoint else "diffusers"
+    layout = format or next((name for name, (endings, _) in _FILES.items() if place.endswith(endings)), usual)
     if layout in _FILES and not place.endswith(_FILES[layout][0]):
         place = storage.join(place, _FILES[layout][1])
     taken = storage.exists(place if layout in _FILES else storage.join(place, "config.json"))
     problem = "exists" if layout in _FILES else "has a config.json"
     require(overwrite or not taken, f"{place} {problem} already. Choose another place, or add --overwrite.")
 
-    _write(open_weights(run), place, layout, getattr(torch, dtype), ema, pretrained)
+    _write(checkpoint, place, layout, getattr(torch, dtype), ema, pretrained)
     return place
 
 
@@ -100,9 +104,13 @@ def _write(checkpoint: dict[str, Any], place: str, layout: str, dtype: torch.dty
 
     folder, file = (storage.parent(place), storage.name(place)) if layout in _FILES else (place, "")
     marker, extra = (file, f"{file}.{EXTRA_FILE}") if file else ("config.json", EXTRA_FILE)
+    of_policy = [prefix_beside(file) + name for name in POLICY_FILES if layout == "nvidia"]
 
     def is_earlier(name: str) -> bool:
-        return name in (marker, extra) or (not file and name.startswith(DIFFUSERS_STEM))
+        is_shard = not file and name.startswith(DIFFUSERS_STEM)
+        return (
+            name in (marker, extra) or is_shard or (name in of_policy and storage.exists(f"{folder}/{of_policy[-1]}"))
+        )
 
     with staged(folder, marker, is_earlier) as stage:
         if trained:
@@ -112,6 +120,10 @@ def _write(checkpoint: dict[str, Any], place: str, layout: str, dtype: torch.dty
             write_lora(cast({k: v for k, v in weights.items() if is_adapter(k)}), lora, target, **notes)
         else:
             net.write_weights(cast(lora.merge(weights) if lora else weights), layout, target)
+        if POLICY_KEY in checkpoint and of_policy:
+            write_policy_files(checkpoint, storage.join(stage, prefix_beside(file)))
+    if POLICY_KEY in checkpoint and not of_policy:
+        log.warning(f"the {layout} format has a policy's weights alone. For load_policy, use --format nvidia.")
     if trained:
         beside = storage.redact(storage.join(folder, extra))
         log.warning(f"the {layout} format has no place for {listed(trained)}. They are in {beside}.")

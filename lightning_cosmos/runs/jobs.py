@@ -9,6 +9,9 @@ from jsonargparse import Namespace
 
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints import find
+from lightning_cosmos.data.episodes.datamodule import EpisodeDataModule
+from lightning_cosmos.data.episodes.formats import open_dataset
+from lightning_cosmos.data.episodes.records import EpisodeDataset
 from lightning_cosmos.data.folders.advice import warnings_about
 from lightning_cosmos.data.folders.datamodule import FolderDataModule
 from lightning_cosmos.data.folders.index import FolderIndex, scan
@@ -78,10 +81,13 @@ class _CheckCLI(CosmosCLI):
         self.model, self.datamodule = made.get("model"), made.data
 
 
-def check_run(args: Sequence[str]) -> tuple[FolderIndex, list[str]]:
-    """The files that `cosmos fit` would find with these options, and its warnings about them."""
+def check_run(args: Sequence[str]) -> tuple[FolderIndex, list[str]] | EpisodeDataset:
+    """The files that `cosmos fit` would find with these options and its warnings about them, or the episodes."""
     cli = _CheckCLI(args, "check")
     model, data = cli.model, cli.datamodule
+    if isinstance(data, EpisodeDataModule) and data.roots:
+        require(len(data.roots) == 1, "This config names several datasets. Check each: cosmos check DIR --config ...")
+        return open_dataset(data.roots[0], data.columns, for_report=True)
     if not isinstance(data, FolderDataModule) or data.root is None:
         raise InputError("This config names no data folder. Give one: cosmos check DIR --config ...")
     settings, size = data.settings, (data.settings.height, data.settings.width)
@@ -97,9 +103,16 @@ def prepare_run(args: Sequence[str], shard: int | None, num_shards: int | None, 
     require(0 <= shard < num_shards, "--shard counts from 0, and must be less than --num_shards.")
     cli = CosmosCLI(args, "prepare")
     model, data = cli.model, cli.datamodule
-    if not isinstance(model, DiffusionModule) or not isinstance(data, FolderDataModule):
-        raise InputError("`cosmos prepare` works with DiffusionModule and FolderDataModule.")
+    if not isinstance(model, DiffusionModule) or not isinstance(data, FolderDataModule | EpisodeDataModule):
+        raise InputError("`cosmos prepare` works with DiffusionModule and FolderDataModule or EpisodeDataModule.")
     require(data.cache, "Say where the cache goes: --data.cache DIR")
+    if device is None and torch.cuda.is_available() and cli.plain_config["trainer"]["accelerator"] != "cpu":
+        device = f"cuda:{_from_environment(0, 'LOCAL_RANK', 'SLURM_LOCALID') % torch.cuda.device_count()}"
+    place = usable_device(device or "cpu")
+    if isinstance(data, EpisodeDataModule):
+        datasets = data.datasets(cli.trainer.default_root_dir)
+        data.episode_cache(model).prepare(datasets, model.text_encoder, place, (shard, num_shards), data.num_workers)
+        return
     folder = data.folder(cli.trainer.default_root_dir)
     if folder is None:
         raise InputError("There is no data. Give a folder of clips or images: --data.root DIR")
@@ -108,7 +121,4 @@ def prepare_run(args: Sequence[str], shard: int | None, num_shards: int | None, 
     entries = data.index(folder)
     frames, *size = data.clip_size
     model.check_size(frames if any(entry.kind == "video" for entry in entries) else 1, *size)
-    if device is None and torch.cuda.is_available() and cli.plain_config["trainer"]["accelerator"] != "cpu":
-        device = f"cuda:{_from_environment(0, 'LOCAL_RANK', 'SLURM_LOCALID') % torch.cuda.device_count()}"
-    place = usable_device(device or "cpu")
     data.latent_cache(model).prepare(folder, entries, model, place, (shard, num_shards), data.num_workers)

@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,12 +14,14 @@ from lightning_cosmos.checkpoints.io import open_weights
 from lightning_cosmos.errors import InputError, explained, listed, log, require
 from lightning_cosmos.modules.base import CLASS_KEY, UNDESCRIBED_KEY
 from lightning_cosmos.modules.diffusion import DiffusionModule
+from lightning_cosmos.modules.policy.description import POLICY_KEY
+from lightning_cosmos.modules.policy.module import PolicyModule
 from lightning_cosmos.modules.start_weights import BASE_KEY, EXPORT_KEY, SOURCE_KEY
 from lightning_cosmos.parallel import sharding
 from lightning_cosmos.runs.folder import flatten
 from lightning_cosmos.storage.recipes import argument_names, class_path
 
-_TRAINING_ONLY = ("optimizer", "scheduler", "compile", "activation_checkpointing")
+TRAINING_ONLY = ("optimizer", "scheduler", "compile", "activation_checkpointing")
 _NOT_OURS = "This checkpoint does not describe a DiffusionModule's network. Use your class's load_from_checkpoint."
 _DECISIVE = ("net", "objective", "tokenizer", "text_encoder", "lora")  # a default in their place gives other clips
 
@@ -39,28 +42,42 @@ def load_module(
 
 def module_from(checkpoint: dict[str, Any], ema: bool, pretrained: storage.Location | None, **given: Any) -> Any:
     stored = {k: v for k, v in checkpoint.get("hyper_parameters", {}).items() if not k.startswith("_")}
-    arguments = {name: value for name, value in stored.items() if name not in (*_TRAINING_ONLY, *given)}
-    lost = checkpoint[UNDESCRIBED_KEY] = [n for n in checkpoint.get(UNDESCRIBED_KEY, ()) if n not in _TRAINING_ONLY]
-    for name in set(lost).intersection(_DECISIVE).difference(given):
-        raise InputError(f"This checkpoint could not record its `{name}`. Pass it again: load_module(RUN, {name}=...).")
-    kind = _imported(checkpoint.get(CLASS_KEY) or class_path(DiffusionModule))
+    arguments = {name: value for name, value in stored.items() if name not in (*TRAINING_ONLY, *given)}
+    lost = checkpoint[UNDESCRIBED_KEY] = [n for n in checkpoint.get(UNDESCRIBED_KEY, ()) if n not in TRAINING_ONLY]
+    _require_given(lost, given)
+    kind = _imported(
+        checkpoint.get(CLASS_KEY) or class_path(PolicyModule if POLICY_KEY in checkpoint else DiffusionModule)
+    )
     # A subclass that makes its own network can be rebuilt only if its arguments were recorded, as 0.1 did not.
     recorded = "net" in arguments | given or (EXPORT_KEY in checkpoint and checkpoint[CLASS_KEY])
     require(issubclass(kind, DiffusionModule) and recorded, _NOT_OURS)
     if not checkpoint.get(CLASS_KEY):
-        log.warning("the module's class was defined inside a function, so this is a DiffusionModule without its code.")
+        log.warning(f"the module's class was defined inside a function, so this is a {kind.__name__} without its code.")
         arguments = {name: value for name, value in arguments.items() if name in argument_names(kind)}
-    for part in arguments.values():
-        if isinstance(part, dict) and "class_path" in part:
-            _imported(part["class_path"])
     if "pretrained" in arguments:
         arguments["pretrained"] = base_source(checkpoint, pretrained)
-    if (net := arguments.get("net")) and net["class_path"].startswith("lightning_cosmos."):
-        net["init_args"]["meta_init"] = True
     for name in ("tokenizer", "text_encoder") if pretrained else ():
         settings = (arguments.get(name) or {}).get("init_args", {})
         if settings.get("source") and _has_moved(settings["source"], checkpoint.get(SOURCE_KEY)):
             settings["source"] = os.fspath(pretrained or "")
+    module = rebuilt(class_path(kind), arguments, lost, given)
+    module.on_load_checkpoint(checkpoint)
+    own, weights = module.state_dict(), trained_weights(checkpoint, ema)
+    misfits = sorted(own.keys() ^ weights.keys()) or [name for name in own if own[name].shape != weights[name].shape]
+    require(not misfits, f"{kind.__name__} and the checkpoint differ in {listed(misfits)}. Use the trained class.")
+    sharding.fill(own, weights)
+    return module.eval()
+
+
+def rebuilt(kind_path: str, arguments: dict[str, Any], lost: Sequence[str], given: dict[str, Any]) -> DiffusionModule:
+    """From stored arguments and the user's, with its start weights."""
+    _require_given(lost, given)
+    kind, arguments = _imported(kind_path), {name: value for name, value in arguments.items() if name not in given}
+    for part in arguments.values():
+        if isinstance(part, dict) and "class_path" in part:
+            _imported(part["class_path"])
+    if (net := arguments.get("net")) and net["class_path"].startswith("lightning_cosmos."):
+        net["init_args"]["meta_init"] = True
     with explained(InputError, f"Cannot rebuild {kind.__name__}", "Pass what it needs: load_module(RUN, NAME=...)."):
         module: DiffusionModule = instantiate_module(kind, {"_class_path": class_path(kind), **arguments, **given})
     stored = flatten(arguments)
@@ -68,12 +85,12 @@ def module_from(checkpoint: dict[str, Any], ema: bool, pretrained: storage.Locat
         if isinstance(stored.get(name), str) and not isinstance(value, str | type(...)):
             log.warning(f"{name} was {stored[name]!r} and is read as {value!r}. Annotate that argument with `str`.")
     module.configure_model()
-    module.on_load_checkpoint(checkpoint)
-    own, weights = module.state_dict(), trained_weights(checkpoint, ema)
-    misfits = sorted(own.keys() ^ weights.keys()) or [name for name in own if own[name].shape != weights[name].shape]
-    require(not misfits, f"{kind.__name__} and the checkpoint differ in {listed(misfits)}. Use the trained class.")
-    sharding.fill(own, weights)
-    return module.eval()
+    return module
+
+
+def _require_given(lost: Sequence[str], given: dict[str, Any]) -> None:
+    for name in set(lost).intersection(_DECISIVE).difference(given):
+        raise InputError(f"This checkpoint could not record its `{name}`. Pass it again: load_module(RUN, {name}=...).")
 
 
 def trained_weights(checkpoint: dict[str, Any], ema: bool) -> dict[str, Any]:

@@ -18,7 +18,7 @@ COMMON_OPTIONS = {
     "trainer.log_every_n_steps": "steps between rows of metrics",
     "trainer.devices": "GPUs on each machine; add --config ddp or --config fsdp",
     "trainer.accumulate_grad_batches": "micro-batches of one step",
-    "data.root": "a folder of clips, images and captions",
+    "data.root": "a folder of clips, images and captions, or of robot episodes",
     "data.cache": "a folder of latents that `cosmos prepare` fills",
     "data.batch_size": "samples of one micro-batch on one device",
     "data.num_frames": "frames of a clip",

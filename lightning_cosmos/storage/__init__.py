@@ -101,9 +101,9 @@ def open_read(location: Location) -> IO[bytes]:
     return open(path, "rb") if is_local(location) else fs.open(path, "rb")
 
 
-def read_bytes(location: Location) -> bytes:
+def read_bytes(location: Location, start: int | None = None, end: int | None = None) -> bytes:
     fs, path = filesystem(location)
-    return fs.cat_file(path)
+    return fs.cat_file(path, start=start, end=end)
 
 
 def read_blocks(location: Location) -> Iterator[bytes]:

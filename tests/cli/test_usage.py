@@ -34,7 +34,8 @@ def test_every_shipped_config_takes_the_common_options(name, tmp_path):
     common = {"trainer.default_root_dir": tmp_path, "trainer.max_steps": 7, "trainer.log_every_n_steps": 3}
     common |= {"trainer.devices": 2, "trainer.accumulate_grad_batches": 4, "data.root": "clips", "data.batch_size": 5}
     common |= {"checkpoint.every_n": 11, "checkpoint.keep": 13, "trainer.accelerator": "cpu"}
-    if "pretrained" in read_config(name)[1].get("model", {}):  # so that nothing is downloaded
+    model = read_config(name)[1].get("model", {})
+    if "pretrained" in model.get("init_args", model):  # so that nothing is downloaded
         common |= {"model.net": "lightning_cosmos.networks.CosmosDiT", "model.net.meta_init": True}
     trainer, _, data = build(["quickstart", name] if name in OVERLAYS else name, common)
     (saver,) = [callback for callback in trainer.callbacks if isinstance(callback, Checkpointer)]

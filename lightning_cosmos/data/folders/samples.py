@@ -8,12 +8,11 @@ import torch
 from cachetools import FIFOCache
 from torch import Tensor
 
-from lightning_cosmos import contracts, storage
+from lightning_cosmos import contracts
 from lightning_cosmos.data.folders.embeddings import read_embedding
 from lightning_cosmos.data.folders.index import Entry
-from lightning_cosmos.data.source import SampleSource
+from lightning_cosmos.data.source import SampleSource, require_folder
 from lightning_cosmos.data.text_rows import with_rows
-from lightning_cosmos.errors import RunError, explained
 from lightning_cosmos.media.frames import read_frames, resampled_length, source_indices
 
 
@@ -53,10 +52,7 @@ class FolderSamples(SampleSource):
         return f"{entry.digest}\0{entry.caption}"
 
     def require_present(self) -> None:
-        problem, remedy = f"The data in {storage.redact(self.folder)} is gone", "Mount or restore it, and start again."
-        with explained(RunError, problem, remedy):
-            if not storage.list_names(self.folder):
-                raise RunError(f"{problem}. {remedy}")
+        require_folder(self.folder)
 
     def load(self, entry: Entry, seed: int) -> dict[str, Any]:
         settings = self.files.settings

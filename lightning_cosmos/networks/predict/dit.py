@@ -211,17 +211,8 @@ class CosmosDiT(Network):
         time, shared = self.time_embed(timestep.reshape(B, -1).expand(B, T))
         rope = rope_table((T, rows, columns), self.config["attention_head_dim"], self.config["rope_scale"], x.device)
         text = text_BLE.to(x.dtype) if self.crossattn_proj is None else self.crossattn_proj(text_BLE.to(x.dtype))
-        if torch.is_grad_enabled() and not x.requires_grad:
-            x.requires_grad_()  # under LoRA, so that the first block shares the others' compiled graph
         final_modulation = self.norm_out(time, shared)
-        conditions = (text, text_lengths(text), time, shared, rope)
-        # Someone who compiles the whole model wants the blocks in that graph.
-        if self.block_runner is not None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            x = self.block_runner.run(list(self.transformer_blocks), x, *conditions)
-        else:
-            for block in self.transformer_blocks:
-                x = block(x, *conditions)
-
+        x = self.run_blocks(x, text, text_lengths(text), time, shared, rope)
         x = self.proj_out(add_and_modulate(x, *final_modulation)[1])
         return x.reshape(B, T, rows, columns, p_h, p_w, -1).permute(0, 6, 1, 2, 4, 3, 5).reshape(B, -1, T, H, W)
 

@@ -1,0 +1,1 @@
+"""Cosmos Policy: actions, future state and value as latent frames."""

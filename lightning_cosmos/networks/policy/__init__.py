@@ -1,0 +1,1 @@
+"""A small network for policies that are trained from scratch."""
