@@ -66,7 +66,9 @@ def write_dataset(root: Path, episodes: int, height: int, width: int) -> str:
 def batches(root: str, workers: int) -> object:
     from lightning_cosmos.data import EpisodeDataModule
 
-    data = EpisodeDataModule(root, chunk_size=16, batch_size=8, num_workers=workers, frame_cache_mb=0)
+    data = EpisodeDataModule(
+        root, chunk_size=16, height=224, width=224, batch_size=8, num_workers=workers, frame_cache_mb=0
+    )
     data.setup()
     return iter(data.train_dataloader())
 

@@ -34,6 +34,8 @@ data:
     chunk_size: 50
     gamma: 0.998
     demonstrations_as_rollouts: true
+    height: 224
+    width: 224
     batch_size: 5
     num_workers: 8
 ema: null

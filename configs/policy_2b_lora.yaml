@@ -28,6 +28,8 @@ data:
   class_path: lightning_cosmos.data.EpisodeDataModule
   init_args:
     chunk_size: 16
+    height: 224
+    width: 224
     batch_size: 4
     num_workers: 8
 ema: null

@@ -33,6 +33,8 @@ data:
   class_path: lightning_cosmos.data.EpisodeDataModule
   init_args:
     chunk_size: 32
+    height: 224
+    width: 224
     batch_size: 5
     num_workers: 8
 ema: null

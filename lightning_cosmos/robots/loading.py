@@ -37,8 +37,8 @@ def load_policy(
 
     Example::
 
-        policy = load_policy("runs/policy_quickstart")
-        actions = policy.predict({"observation.images.top": picture, "observation.state": state, "task": text})["actions"]
+        observation = {"observation.images.top": picture, "observation.state": state, "task": "pick up the red disc"}
+        actions = load_policy("runs/policy_quickstart").predict(observation)["actions"]
     """
     source, place = os.fspath(run_or_export), usable_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if FOLDER not in storage.list_names(source) and (files := open_policy(source)):

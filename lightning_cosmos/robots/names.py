@@ -44,7 +44,7 @@ class Names:
     def observation(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """`fields` is flat. Those that are not used stay, so that a message can list them."""
         spare = [key for key in fields if key not in self.usual and key not in self.rename]
-        endings, found = [_last_part(feature) for feature in self.usual], {}
+        endings, found = [_last_part(feature) for feature in self.usual], dict[str, Any]()
         for feature, usual in self.usual.items():
             is_distinct = endings.count(_last_part(feature)) == 1
             choices = (
@@ -56,7 +56,7 @@ class Names:
             keys = next(filter(None, choices), [])
             if len(keys) > 1:
                 raise InputError(f"{listed(keys)} could each be {feature}. Send one, or choose with --rename.")
-            found |= {feature: fields[key] for key in keys}
+            found |= {feature: fields[keys[0]]} if keys else {}
         return {key: fields[key] for key in spare} | found
 
 

@@ -83,7 +83,7 @@ class Policy:
         plans = candidates > 1 or futures or values or critic
         require(not plans or judge.module.value, "Planning needs a policy that was trained with `value`.")
         batch = self._batch(observations)
-        firsts = seed if hasattr(seed, "__len__") else [seed] * len(observations)
+        firsts: Any = seed if hasattr(seed, "__len__") else [seed] * len(observations)
         require(
             len(firsts) == len(observations), f"There are {len(firsts)} seeds for {len(observations)} observations."
         )

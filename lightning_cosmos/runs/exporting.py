@@ -61,7 +61,8 @@ def export_run(
     require(not place.endswith((".ckpt", ".bin")), f"Cannot export to {out}. Give a folder, a .pt or a .safetensors.")
     checkpoint = open_weights(run)
     usual = "nvidia" if POLICY_KEY in checkpoint else "diffusers"
-    layout = format or next((name for name, (endings, _) in _FILES.items() if place.endswith(endings)), usual)
+    implied = next((name for name, (endings, _) in _FILES.items() if place.endswith(endings)), usual)
+    layout = format or implied
     if layout in _FILES and not place.endswith(_FILES[layout][0]):
         place = storage.join(place, _FILES[layout][1])
     taken = storage.exists(place if layout in _FILES else storage.join(place, "config.json"))

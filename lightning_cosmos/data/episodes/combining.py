@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,7 @@ def open_together(roots: Sequence[str], rollouts: Sequence[str], columns: Column
 
 def _require_alike(dataset: EpisodeDataset, first: EpisodeDataset) -> None:
     place = storage.redact(dataset.root)
-    features = {
+    features: dict[str, tuple[Any, Any]] = {
         "cameras": (set(first.cameras), set(dataset.cameras)),
         "state": (list(first.state_widths.items()), list(dataset.state_widths.items())),
         "actions": (list(first.action_widths.items()), list(dataset.action_widths.items())),

@@ -36,7 +36,7 @@ class EpisodeDataModule(StreamDataModule):
         rollout_fraction: The share of samples from rollouts, if there are any: half successes, half failures.
         demonstrations_as_rollouts: Also use the demonstrations as successful rollouts.
         gamma: The value's discount for each step.
-        height: Pictures are stretched to this size.
+        height: Pictures are stretched to this size. NVIDIA's policies take 224.
         width: See `height`.
         past_frames: Earlier pictures that the policy sees beside the present one.
         past_states: Likewise, states.
@@ -71,8 +71,8 @@ class EpisodeDataModule(StreamDataModule):
         rollout_fraction: float = 0.5,
         demonstrations_as_rollouts: bool = False,
         gamma: float = 0.99,
-        height: int = 224,
-        width: int = 224,
+        height: int = 256,  # as in FolderDataModule, whose defaults a config keeps when it changes the class
+        width: int = 256,
         past_frames: int = 0,
         past_states: int = 0,
         batch_size: int = 1,

@@ -28,7 +28,7 @@ class Mixture(Sequence[Step]):
         self._ends = [list(itertools.accumulate(pool.frames, initial=0)) for pool in self._pools]
         whole = max((sum(pool.frames) / pool.share for pool in self._pools), default=0)
         self._starts = list(itertools.accumulate((round(whole * pool.share) for pool in self._pools), initial=0))
-        # Neighbours are far apart: the first few are a fair sample, and a bad episode's steps have others to give way to.
+        # Neighbours are far apart: the first few are a fair sample, and a bad episode has others to give way to.
         golden = max(int(len(self) * 0.618), 1)
         self._stride = next(n for n in itertools.count(golden) if math.gcd(n, len(self)) == 1)
 

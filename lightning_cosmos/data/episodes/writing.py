@@ -30,7 +30,7 @@ def write_episodes(folder: storage.Location, episodes: Iterable[Mapping[str, Any
     require(not storage.exists(storage.join(folder, INFO_FILE)), f"{folder} holds a dataset. Choose another folder.")
     tasks: dict[str, int] = {}
     listing: list[dict[str, Any]] = []
-    statistics, features, total = [], {}, 0
+    statistics, features, total = [], dict[str, Any](), 0
     for number, episode in enumerate(episodes):
         arrays = {name: np.asarray(values) for name, values in episode.items() if name != TASK}
         lengths = {name: len(values) for name, values in arrays.items()}
