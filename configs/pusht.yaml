@@ -3,7 +3,7 @@ trainer:
   default_root_dir: runs/pusht
   accelerator: gpu
   precision: bf16-mixed
-  max_steps: 10000
+  max_steps: 6000
   log_every_n_steps: 100
 model:
   class_path: lightning_cosmos.modules.PolicyModule
@@ -46,7 +46,7 @@ model:
       init_args: {lr: 1.0e-3, betas: [0.9, 0.99], weight_decay: 0.05}
     scheduler:
       class_path: lightning_cosmos.modules.LambdaLinear
-      init_args: {warm_up_steps: 300, cycle_lengths: 10000, f_min: 0.01}
+      init_args: {warm_up_steps: 300, cycle_lengths: 6000, f_min: 0.01}
     cuda_graphs: true
 data:
   class_path: lightning_cosmos.data.EpisodeDataModule
@@ -56,8 +56,8 @@ data:
     height: 96
     width: 96
     batch_size: 256
-    val_fraction: 0.0
+    val_fraction: 0.0 # all 206 demonstrations train; `cosmos rollout` is the test
     num_workers: 4
     frame_cache_mb: 2048
-validation: {every_n: 5000}
-checkpoint: {every_n: 5000}
+validation: {every_n: 2000}
+checkpoint: {every_n: 2000}

@@ -1,4 +1,4 @@
-"""Train and post-train Cosmos video world models on PyTorch Lightning."""
+"""Train and post-train Cosmos video world models and robot policies on PyTorch Lightning."""
 
 import importlib
 import sys

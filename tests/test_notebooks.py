@@ -70,7 +70,7 @@ def shown(outputs, kind):
 
 def test_notebooks_are_valid_and_store_no_output():
     names = sorted(path.name for path in NOTEBOOKS.glob("*.ipynb"))
-    assert names == ["1_train.ipynb", "2_callbacks.ipynb", "3_fine_tune.ipynb"]  # each has a test below
+    assert names == ["1_train.ipynb", "2_callbacks.ipynb", "3_fine_tune.ipynb", "4_robot_policy.ipynb"]  # all tested
     for notebook in map(read, names):
         nbformat.validate(notebook)
         assert sum(map(is_parameters, notebook.cells)) == 1
@@ -125,4 +125,11 @@ def test_fine_tune(tmp_path):
     assert any(tensor.any() for name, tensor in adapters.items() if ".lora_B." in name)
     assert "32 usable (clips: 32" in printed(outputs) and "Data: 29 clips and 0 images" in printed(outputs)
     assert len(shown(outputs, "image/png")) == 4
+    assert not printed(outputs, "stderr")
+
+
+def test_robot_policy(tmp_path):
+    results = "[results['episodes'], bool((exported['actions'] == prediction['actions']).all())]"
+    outputs, results = execute("4_robot_policy.ipynb", tmp_path, {"episodes": 20, "steps": 4, "rollouts": 3}, results)
+    assert results == [3, True] and len(shown(outputs, "image/png")) == len(shown(outputs, "image/gif")) == 2
     assert not printed(outputs, "stderr")

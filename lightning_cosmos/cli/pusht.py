@@ -7,6 +7,5 @@ def main(argv: list[str]) -> None:
     parser = PlainParser("pusht", "Draw PushT's demonstrations as a LeRobot dataset, for `cosmos fit --config pusht`.")
     parser.add_argument("demonstrations", metavar="NPZ", help="the arrays state, action and episode_ends")
     parser.add_argument("out", metavar="DIR", help="where the dataset goes")
-    parser.add_argument("--mirror", action="store_true", help="add each episode's reflection in the target's axis")
     options = vars(parser.parse_args(argv))
     print(printable(f"Wrote {build_pusht(**options)} episodes to {options['out']}"))

@@ -15,11 +15,11 @@ from lightning_cosmos.robots.environments import make_environment
 
 ENVIRONMENT = "gym_pusht/PushT-v0"
 TASK = "Push the T-shaped block onto the T-shaped target."
-_SIDE, _FPS = 512, 10
+_FPS = 10
 
 
-def build_pusht(demonstrations: storage.Location, out: storage.Location, *, mirror: bool = False) -> int:
-    """Returns the number of episodes. With `mirror`, each is followed by its reflection in the target's axis."""
+def build_pusht(demonstrations: storage.Location, out: storage.Location) -> int:
+    """Returns the number of episodes."""
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     optional_import("gym_pusht", "pusht")
     remedy = "Give an .npz with `state` (steps, 5), `action` (steps, 2) and `episode_ends`."
@@ -33,7 +33,6 @@ def build_pusht(demonstrations: storage.Location, out: storage.Location, *, mirr
         is_whole, f"{demonstrations} has states {states.shape}, actions {actions.shape} and ends {ends[-1]}. {remedy}"
     )
     episodes = list(zip(np.split(states, ends[:-1]), np.split(actions, ends[:-1]), strict=True))
-    episodes = [variant for each in episodes for variant in [each, _mirrored(*each)][: 1 + mirror]]
     with ProcessPoolExecutor(min(os.cpu_count() or 1, 16), multiprocessing.get_context("spawn")) as pool:
         try:
             write_episodes(out, pool.map(_drawn, episodes), fps=_FPS)
@@ -42,12 +41,7 @@ def build_pusht(demonstrations: storage.Location, out: storage.Location, *, mirr
     return len(episodes)
 
 
-def _mirrored(states: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The block is symmetric, and the target's axis is a diagonal of the table."""
-    return np.column_stack([_SIDE - states[:, [1, 0, 3, 2]], np.pi / 2 - states[:, 4]]), _SIDE - actions[:, ::-1]
-
-
-def place(simulator: Any, state: np.ndarray) -> None:
+def _place(simulator: Any, state: np.ndarray) -> None:
     """Its own `reset_to_state` turns the block after placing it, which moves it."""
     simulator.agent.position = state[:2].tolist()
     simulator.block.angle = float(state[4])
@@ -60,7 +54,7 @@ def _drawn(episode: tuple[np.ndarray, np.ndarray]) -> dict[str, Any]:
     (states, actions), simulator, pictures = episode, make_environment(ENVIRONMENT, {}).unwrapped, []
     simulator.reset(seed=0)
     for state in states:
-        place(simulator, state)
+        _place(simulator, state)
         pictures.append(simulator.get_obs()["pixels"])
     return {
         "observation.image": np.array(pictures),
