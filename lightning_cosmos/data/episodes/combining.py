@@ -8,8 +8,8 @@ import numpy as np
 
 from lightning_cosmos import storage
 from lightning_cosmos.data.episodes.formats import open_dataset
-from lightning_cosmos.data.episodes.records import Columns, EpisodeDataset, Summary
-from lightning_cosmos.errors import printable, require
+from lightning_cosmos.data.episodes.records import IMITATED, Columns, EpisodeDataset, Summary
+from lightning_cosmos.errors import listed, printable, require
 
 MAX_TASKS = 256  # that a checkpoint lists
 
@@ -18,6 +18,7 @@ def open_together(roots: Sequence[str], rollouts: Sequence[str], columns: Column
     datasets = [open_dataset(root, columns) for root in [*roots, *rollouts]]
     for dataset in datasets:
         _require_alike(dataset, datasets[0])
+    _compare_names(datasets)
     for dataset in datasets[len(roots) :]:
         unknown = next((episode.name for episode in dataset.episodes if episode.success is None), "")
         require(
@@ -26,6 +27,7 @@ def open_together(roots: Sequence[str], rollouts: Sequence[str], columns: Column
             "a `next.success` column or a `success` attribute; demonstrations go in --data.root.",
         )
         dataset.episodes = [episode._replace(is_rollout=True) for episode in dataset.episodes]
+        dataset.warnings = [warning for warning in dataset.warnings if not warning.endswith(IMITATED)]
     return datasets
 
 
@@ -42,6 +44,28 @@ def _require_alike(dataset: EpisodeDataset, first: EpisodeDataset) -> None:
             f"{storage.redact(first.root)} has the {option} {sorted(own)}, and {place} has {sorted(other)}. Choose "
             f"features that they share with --data.{option}.",
         )
+
+
+def _compare_names(datasets: Sequence[EpisodeDataset]) -> None:
+    """Features of one width may still hold other joints, or the same in another order."""
+    seen: dict[tuple[str, tuple[str, ...]], str] = {}
+    for dataset in datasets:
+        place = storage.redact(dataset.root)
+        for feature, names in dataset.dimension_names.items():
+            for (other_feature, others), other_place in seen.items():
+                if other_feature != feature or list(others) == names:
+                    continue
+                at = next(i for i, name in enumerate(names) if name != others[i])
+                contrast = printable(
+                    f"dimension {at} of {feature} is {names[at]} in {place}, but {others[at]} in {other_place}"
+                )
+                require(
+                    sorted(names) != sorted(others),
+                    f"{contrast}: they have the same names in another order. Reorder the first one's values, and "
+                    f"its names in meta/info.json, to {printable(listed(others, 40))}.",
+                )
+                dataset.warnings.append(f"{contrast}; if they mean different things, train on these datasets apart")
+            seen.setdefault((feature, tuple(names)), place)
 
 
 def statistics_of(datasets: Sequence[EpisodeDataset]) -> dict[str, list[float]]:

@@ -22,6 +22,7 @@ class IndexedDataset(EpisodeDataset):
     cameras: dict[str, Size]
     state_widths: dict[str, int]
     action_widths: dict[str, int]
+    dimension_names: dict[str, list[str]]
     skipped: list[Skipped]
     warnings: list[str]
     obstacles: list[str]  # what stops training, but not a report

@@ -3,7 +3,7 @@
 import hashlib
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from PIL import Image
 from lightning_cosmos.data.episodes import hdf5
 from lightning_cosmos.data.episodes.indexing import Candidate, Reader, chosen
 from lightning_cosmos.data.episodes.parts import Camera, Found, Part, opened
-from lightning_cosmos.data.episodes.records import Columns, Episode
+from lightning_cosmos.data.episodes.records import IMITATED, Columns, Episode
 from lightning_cosmos.data.episodes.videos import Span, Videos
 from lightning_cosmos.errors import listed
 from lightning_cosmos.storage.reading import UnavailableFile, UnreadableFile
@@ -22,7 +22,7 @@ from lightning_cosmos.storage.reading import UnavailableFile, UnreadableFile
 class _Layout(NamedTuple):
     name: str
     cameras: dict[str, tuple[str, ...]]  # in the model's order, each with the arrays that may hold it
-    telling: str  # a camera that the later layouts lack
+    telling: tuple[str, ...]  # arrays that the later layouts lack; any one will do, as cameras may be missing
 
 
 def _aloha(camera: str, rollout: str) -> tuple[str, ...]:
@@ -37,7 +37,13 @@ _LAYOUTS = (
             "right_wrist_image": _aloha("cam_right_wrist", "wrist_right"),
             "primary_image": _aloha("cam_high", "primary"),
         },
-        "left_wrist_image",
+        (
+            "observations/images",
+            "observations/video_paths",
+            "observations/qpos",
+            "wrist_left_images",
+            "wrist_right_images",
+        ),
     ),
     _Layout(
         "RoboCasa",
@@ -46,7 +52,12 @@ _LAYOUTS = (
             "primary_image": ("obs/robot0_agentview_left_rgb", "primary_images"),
             "secondary_image": ("obs/robot0_agentview_right_rgb", "secondary_images"),
         },
-        "secondary_image",
+        (
+            "obs/robot0_eye_in_hand_rgb",
+            "obs/robot0_agentview_left_rgb",
+            "obs/robot0_agentview_right_rgb",
+            "secondary_images",
+        ),
     ),
     _Layout(
         "LIBERO",
@@ -54,11 +65,12 @@ _LAYOUTS = (
             "wrist_image": ("obs/eye_in_hand_rgb", "wrist_images"),
             "primary_image": ("obs/agentview_rgb", "primary_images"),
         },
-        "primary_image",
+        ("obs/eye_in_hand_rgb", "obs/agentview_rgb", "wrist_images", "primary_images"),
     ),
 )
 _ACTIONS, _STATE = ("actions", "action"), ("robot_states", "proprio", "observations/qpos")
-_ROBOCASA_STORED, _ROBOCASA_KEPT = 12, 7  # the others move the base, which stands still
+_ROBOCASA_KEPT, _STANDING_BASE = 7, [0, 0, 0, 0, -1]  # the other actions move the base
+_ROLLOUT_CAMERAS = tuple(keys[-1] for layout in _LAYOUTS for keys in layout.cameras.values())
 _OUTCOMES = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _THUMBNAIL = (8, 8)
 
@@ -67,7 +79,7 @@ class Hdf5Reader(Reader):
     format = "HDF5"
 
     def __init__(self, root: str, files: dict[str, str], paths: list[str], columns: Columns) -> None:
-        super().__init__(root, files)
+        super().__init__(root, files, columns)
         self._paths, self._videos = sorted(paths, key=_natural), Videos(root, files)
         self._cameras = columns.cameras
         if columns.cameras is not None:
@@ -106,7 +118,7 @@ class Hdf5Reader(Reader):
         notes: list[str] = []
         with opened(self.root, path) as source, hdf5.open_file(source) as file:
             group = file[key or "/"]
-            layout = next((it for it in _LAYOUTS if _find(group, it.cameras[it.telling])), None)
+            layout = next((it for it in _LAYOUTS if _find(group, it.telling)), None)
             if layout is None:
                 raise UnreadableFile(
                     f"it holds {listed(group) or 'nothing'}, which is not the layout of LIBERO, RoboCasa or ALOHA; "
@@ -114,17 +126,18 @@ class Hdf5Reader(Reader):
                 )
             keys = [_needed(group, names) for names in (_ACTIONS, _STATE)[: 1 + self._has_state]]
             actions, *state = (hdf5.numbers(file, name) for name in keys)
-            if layout.name == "RoboCasa" and actions.shape[1] == _ROBOCASA_STORED:
+            if layout.name == "RoboCasa" and actions.shape[1] == _ROBOCASA_KEPT + len(_STANDING_BASE):
+                if not np.allclose(actions[:, _ROBOCASA_KEPT:], _STANDING_BASE, atol=1e-4):
+                    notes.append(
+                        f"the base moves: actions 7 to 11 are not {_STANDING_BASE}, but are dropped, so the policy "
+                        "cannot learn them; remove these episodes, or convert the dataset to LeRobot's format"
+                    )
                 actions = actions[:, :_ROBOCASA_KEPT]
             _require_steps(keys[-1], len((state or [actions])[0]), len(actions))
             episode = _described(episode._replace(frames=len(actions)), f"{self.root}/{path}", group, layout, notes)
             part = Part("hdf5", path, source.stamp, tuple(keys))
             cameras = {}
-            for name in layout.cameras if self._cameras is None else self._cameras:
-                if name not in layout.cameras:
-                    raise UnreadableFile(
-                        f"{layout.name} has no {name}; choose --data.cameras from {listed(layout.cameras)}"
-                    )
+            for name in self._cameras_of(group, layout, notes):
                 stored = part._replace(keys=(_needed(group, layout.cameras[name]),))
                 cameras[name] = self._camera(file, stored, episode, name == "primary_image", notes)
             if key and hdf5.text(file["data"].attrs.get("macros_image_convention")) == "opengl":
@@ -135,6 +148,20 @@ class Hdf5Reader(Reader):
         self._layouts[layout.name] = None
         episode = episode._replace(is_validation=layout.name == "ALOHA" and "val" in path.split("/")[-2:-1])
         return Found(episode, part, {"actions": actions}, dict(zip(["proprio"], state, strict=False)), cameras, notes)
+
+    def _cameras_of(self, group: Any, layout: _Layout, notes: list[str]) -> Sequence[str]:
+        present = [name for name, keys in layout.cameras.items() if _find(group, keys)]
+        if not present:
+            arrays = listed([keys[0] for keys in layout.cameras.values()])
+            raise UnreadableFile(f"it has none of {layout.name}'s cameras; store its pictures as {arrays}")
+        for name in layout.cameras if self._cameras is None else self._cameras:
+            if name in present:
+                continue
+            where = f" ({layout.cameras[name][0]})" if name in layout.cameras else ""
+            if self._cameras is not None:
+                raise UnreadableFile(f"it has no camera {name}{where}; choose --data.cameras from {listed(present)}")
+            notes.append(f"the camera {name}{where} is missing, so it is left out")
+        return present if self._cameras is None else self._cameras
 
     def _camera(self, file: Any, part: Part, episode: Episode, is_primary: bool, notes: list[str]) -> Camera:
         key, steps = part.keys[0], episode.frames
@@ -165,11 +192,13 @@ def _described(episode: Episode, location: str, group: Any, layout: _Layout, not
         task = folders[-2 if folders[-1] in ("train", "val") else -1].replace("_", " ")
         notes.append("the task is the folder's name; to give another, set each file's attribute task_description")
     if "success" not in group.attrs:
-        if is_whole_file and _find(group, ("primary_images",)):
+        if is_whole_file and _find(group, _ROLLOUT_CAMERAS):
             raise UnreadableFile("it is a rollout without an outcome; set its attribute success")
         return episode._replace(task=task)
     if (success := _OUTCOMES.get(outcome := hdf5.text(group.attrs["success"]).lower())) is None:
         raise UnreadableFile(f"its attribute success is {outcome!r}; set it to true or false")
+    if not success and not is_whole_file:
+        notes.append(IMITATED)
     return episode._replace(task=task, success=success, is_rollout=is_whole_file)
 
 

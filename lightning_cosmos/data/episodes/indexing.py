@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from lightning_cosmos.data.episodes.dataset import IndexedDataset, joined
 from lightning_cosmos.data.episodes.parts import Found, Part
-from lightning_cosmos.data.episodes.records import Episode, Skipped
+from lightning_cosmos.data.episodes.records import Columns, Episode, Skipped
 from lightning_cosmos.data.episodes.summaries import Tally
 from lightning_cosmos.errors import listed, log, require
 from lightning_cosmos.media.pictures import Size
@@ -29,11 +29,16 @@ class Reader(ABC):
     fps: float | None = None
     threads = 1
 
-    def __init__(self, root: str, files: dict[str, str]) -> None:
+    def __init__(self, root: str, files: dict[str, str], columns: Columns) -> None:
         self.root, self.files = root, files
         self.warnings: list[str] = []
-        self.obstacles: list[str] = []
+        self.obstacles = [
+            f"--data.{option} is empty, but a policy needs {option}; name at least one, or leave the option out"
+            for option, names in (("cameras", columns.cameras), ("actions", columns.actions))
+            if names is not None and not names
+        ]
         self.declared_widths: dict[str, int] = {}
+        self.declared_names: dict[str, list[str]] = {}
 
     @abstractmethod
     def candidates(self) -> Iterator[Candidate]: ...
@@ -107,6 +112,11 @@ def build_index(reader: Reader) -> IndexedDataset:
     kept = max(groups.values(), key=lambda group: group.rank(reader.declared_widths), default=_Group(_Shape()))
     for group in groups.values():
         reason = f"it has {group.shape}, but the dataset has {kept.shape}; move it to a dataset of its own"
+        if group.shape[:2] == kept.shape[:2] and (
+            shared := [c for c in kept.shape.cameras if c in group.shape.cameras]
+        ):
+            odd = sorted(set(group.shape.cameras) ^ set(kept.shape.cameras))
+            reason += f", or do without {listed(odd)}: --data.cameras '[{','.join(shared)}]'"
         skipped += [Skipped(episode.name, reason) for episode in group.episodes if group is not kept]
     cameras = {name: sizes.most_common(1)[0][0] for name, sizes in kept.sizes.items()}
     actions, state = kept.tallies[all(episode.is_rollout for episode in kept.episodes)]
@@ -117,6 +127,11 @@ def build_index(reader: Reader) -> IndexedDataset:
         cameras=cameras,
         state_widths=dict(kept.shape.state),
         action_widths=dict(kept.shape.actions),
+        dimension_names={
+            name: reader.declared_names[name]
+            for name, width in kept.shape.actions + kept.shape.state
+            if len(reader.declared_names.get(name, ())) == width
+        },
         skipped=skipped,
         warnings=list(dict.fromkeys([*reader.warnings, *_warnings(kept, cameras, reader.declared_widths)])),
         obstacles=reader.obstacles,

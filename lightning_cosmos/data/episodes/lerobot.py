@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -14,7 +15,7 @@ from lightning_cosmos.data.episodes.lerobot_meta import Entry, Meta
 from lightning_cosmos.data.episodes.parquet import Table, open_table, release_memory
 from lightning_cosmos.data.episodes.parts import COPY_AGAIN, Camera, Found, Part, opened, require_listed
 from lightning_cosmos.data.episodes.records import Columns, Episode
-from lightning_cosmos.data.episodes.videos import Videos
+from lightning_cosmos.data.episodes.videos import Clock, Videos
 from lightning_cosmos.errors import listed
 from lightning_cosmos.media.pictures import decode_image
 from lightning_cosmos.storage.reading import UnreadableFile
@@ -27,13 +28,15 @@ _THREADS = 8
 
 class LeRobotReader(Reader):
     def __init__(self, root: str, files: dict[str, str], columns: Columns) -> None:
-        super().__init__(root, files)
+        super().__init__(root, files, columns)
         self._meta = meta = Meta(root, files, self._warn)
         self.format, self.fps = f"LeRobot {meta.version}", meta.fps
         if not meta.shares_files:
             self.threads = min(_THREADS, os.cpu_count() or 1) if storage.is_local(root) else _THREADS
         self._tasks, self._videos = meta.tasks(), Videos(root, files)
         self._spans: tuple[str, dict[int, tuple[int, int]]] = ("", {})  # of the last shared file
+        self._tables: dict[int, str] = {}  # each listed episode's file
+        self._overlaps: dict[tuple[int, str], int] = {}  # an episode and its video: another that claims those frames
         self._cameras = self._choose_cameras(columns.cameras, self._survey())
         numeric = {
             name: math.prod(feature.shape)
@@ -41,6 +44,7 @@ class LeRobotReader(Reader):
             if feature.dtype.startswith(_NUMERIC) and name not in _BOOKKEEPING
         }
         self.declared_widths = numeric
+        self.declared_names = {name: meta.features[name].names for name in numeric}
         self._actions = self._choose_actions(columns.actions, numeric)
         self._state = self._choose_state(columns.state, numeric)
         self._keys = (*self._actions, *self._state)
@@ -64,11 +68,22 @@ class LeRobotReader(Reader):
         """Warns where the metadata disagrees with itself or the files, and returns the cameras that have a video."""
         filmed, totals = set(), {"total_episodes": 0, "total_frames": 0}
         unlisted = {path for path in self.files if path.startswith("data/") and path.endswith(".parquet")}
+        claims: dict[str, list[tuple[float, float, int]]] = defaultdict(list)
         for entry in self._meta.entries():
+            self._tables[entry.number] = entry.data
+            for path, (start, end) in entry.videos.values():  # an end that is merely generous does no harm
+                claims[path].append((start, min(end, start + (entry.length or 1) / self._meta.fps), entry.number))
             filmed |= {camera for camera, (path, _) in entry.videos.items() if path in self.files}
             unlisted.discard(entry.data)
             totals["total_episodes"] += 1
             totals["total_frames"] += entry.length or 0
+        for path in claims.keys() & self.files.keys():
+            reach, holder = -math.inf, 0
+            for start, end, number in sorted(claims[path]):
+                if start < reach - 0.5 / self._meta.fps and number != holder:
+                    self._overlaps[number, path] = holder
+                    self._overlaps.setdefault((holder, path), number)
+                reach, holder = max((reach, holder), (end, number))
         for name, total in totals.items():
             if (declared := self._meta.info.get(name, total)) != total:
                 self._warn(
@@ -130,6 +145,13 @@ class LeRobotReader(Reader):
 
     def _examine(self, name: str, entry: Entry) -> Found:
         require_listed(entry.data, self.files)
+        for path, _ in (entry.videos[key] for key in self._cameras if key in entry.videos):
+            if (other := self._overlaps.get((entry.number, path))) is not None:
+                field = "from_timestamp and to_timestamp in meta/episodes" if self._meta.shares_files else "video_path"
+                raise UnreadableFile(
+                    f"its part of {path} overlaps that of episode {other}, so one has the other's pictures; "
+                    f"correct the {field}, or merge the datasets again"
+                )
         notes: list[str] = []
         with opened(self.root, entry.data) as source, open_table(source) as table:
             first, count = self._rows_of(entry, table)
@@ -143,15 +165,21 @@ class LeRobotReader(Reader):
             )
             extras = {
                 key: table.values(key, first, count)[:, 0]
-                for key in ("timestamp", "frame_index", "task_index", "next.success")
+                for key in ("timestamp", "frame_index", "episode_index", "task_index", "next.success")
                 if key in table.names
             }
             if any((extras[key][1:] < extras[key][:-1]).any() for key in ("timestamp", "frame_index") if key in extras):
                 raise UnreadableFile("the episode's rows are out of order; sort them by frame_index")
             embedded = {key: _embedded(table, part, key, count) for key in self._cameras if key not in entry.videos}
-        moments = self._moments(extras.get("timestamp"), count)
+        if "episode_index" in extras and (extras["episode_index"] != entry.number).any():
+            self._require_no_copy(entry, extras["episode_index"][0].item())
+            notes.append(
+                "the rows have another episode_index than the episode. That is harmless if episodes were renumbered "
+                "with their videos; if not, restore the data folder"
+            )
+        clock = Clock(self._meta.fps, extras.get("timestamp"), extras.get("frame_index"))
         cameras = {
-            key: embedded.get(key) or self._videos.camera(*entry.videos[key], count, moments, notes)
+            key: embedded.get(key) or self._videos.camera(*entry.videos[key], count, clock, notes)
             for key in self._cameras
         }
         tasks = [self._tasks.get(number) for number in dict.fromkeys(extras.get("task_index", np.zeros(0)).tolist())]
@@ -159,7 +187,12 @@ class LeRobotReader(Reader):
             notes.append("the task changes midway, and the first is used throughout")
         if self._tasks and None in tasks:
             notes.append("a task_index is not in the table of tasks, so the episode has the first task that it lists")
-        task = tasks[0] if tasks and tasks[0] is not None else entry.task
+        task = tasks[0] if tasks and tasks[0] is not None else entry.tasks[0]
+        if any(entry.tasks) and task not in entry.tasks:
+            notes.append(
+                "the task that task_index gives, which is used, is not among the episode's listed tasks; "
+                "if datasets were merged, renumber task_index to fit the table of tasks"
+            )
         success = bool((extras["next.success"] > 0).any()) if "next.success" in extras else None
         return Found(Episode(entry.number, name, count, task, "", success), part, actions, state, cameras, notes)
 
@@ -174,13 +207,14 @@ class LeRobotReader(Reader):
             self._spans = entry.data, {number: (first, count) for number, first, count in runs}
         return self._spans[1].get(entry.number, (0, 0))
 
-    def _moments(self, timestamps: np.ndarray | None, count: int) -> np.ndarray:
-        """Row number / fps, unless the timestamps say that rows were cut out. GR00T's are merely one frame late."""
-        regular = np.arange(count) / self._meta.fps
-        if timestamps is None:
-            return regular
-        late = (timestamps - regular) * self._meta.fps
-        return regular if abs(late[0]) < 1.5 and np.ptp(late) < 0.5 else timestamps.astype(np.float64)
+    def _require_no_copy(self, entry: Entry, owner: int) -> None:
+        """Subsets and merges leave old numbers in the rows, so only equal content shows a file to be another's."""
+        if owner == entry.number or (path := self._tables.get(owner, "")) not in self.files:
+            return
+        with opened(self.root, entry.data) as own, opened(self.root, path) as other:
+            is_copy = own.digest() == other.digest()
+        if is_copy:
+            raise UnreadableFile(f"{entry.data} holds the rows of episode {owner}, as {path} does; {COPY_AGAIN}")
 
 
 def _embedded(table: Table, numbers: Part, camera: str, count: int) -> Camera:

@@ -30,7 +30,7 @@ class Entry(NamedTuple):
 
     number: int
     length: int | None
-    task: str
+    tasks: tuple[str, ...]  # at least one, which may be blank
     data: str
     videos: dict[str, tuple[str, Span]]
 
@@ -39,6 +39,7 @@ class Feature(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     is_depth: bool
+    names: list[str]
 
 
 class Meta:
@@ -101,8 +102,9 @@ class Meta:
                     used[path] += _whole(row["length"])
                 span = Span(float(start), float(start + _whole(row["length"]) / self.fps if end is None else end))
             videos[camera] = (path, span)
-        task = _task(tasks if isinstance(tasks, str) else tasks[0])
-        return Entry(number, length, task, self._path("data_path", row, "data"), videos)
+        first, *others = [tasks] if isinstance(tasks, str) else tasks
+        tasks = (_task(first), *(_task(other) for other in others if isinstance(other, str)))
+        return Entry(number, length, tasks, self._path("data_path", row, "data"), videos)
 
     def _path(self, template: str, row: dict[str, Any], prefix: str, camera: str = "") -> str:
         """By the dataset's own template, or by the format's usual one if only that finds a file."""
@@ -159,7 +161,18 @@ class Meta:
 def _feature(about: dict[str, Any]) -> Feature:
     details = {**about, **(about.get("info") or {}), **(about.get("video_info") or {})}
     is_depth = bool(details.get("video.is_depth_map") or details.get("is_depth_map"))
-    return Feature(str(about["dtype"]), tuple(map(_whole, about.get("shape") or ())), is_depth)
+    shape = tuple(map(_whole, about.get("shape") or ()))
+    return Feature(str(about["dtype"]), shape, is_depth, _names(about.get("names")))
+
+
+def _names(names: Any) -> list[str]:
+    """They come as a list, in groups such as {"motors": [...]}, or as {name: position}."""
+    if isinstance(names, dict):
+        has_positions = all(isinstance(value, int) for value in names.values())
+        names = sorted(names, key=names.__getitem__) if has_positions else list(names.values())
+    if isinstance(names, list):
+        return [name for group in names for name in _names(group)]
+    return [names] if isinstance(names, str) else []
 
 
 def _whole(value: Any) -> int:

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+# A warning that does not hold for a dataset given as rollouts.
+IMITATED = "the demonstration failed, but is imitated; remove it, or move it to a folder given in --data.rollouts"
+
 
 class Episode(NamedTuple):
     number: int  # the dataset's own where it has one, else its place in the dataset
@@ -58,6 +61,7 @@ class EpisodeDataset(ABC):
     cameras: dict[str, tuple[int, int]]  # in the model's order, each with its height and width
     state_widths: dict[str, int]  # the features that are joined into the state, in order
     action_widths: dict[str, int]
+    dimension_names: dict[str, list[str]]  # of those features that name each of their dimensions
     episodes: list[Episode]  # the usable ones
     skipped: list[Skipped]
     warnings: list[str]

@@ -13,7 +13,7 @@ from lightning_cosmos.data.episodes.dataset import IndexedDataset
 from lightning_cosmos.data.episodes.parts import Part
 from lightning_cosmos.data.episodes.records import Columns, Episode, Skipped, Summary
 
-FORMAT_VERSION = 2  # raise it whenever a reader would index the same files differently
+FORMAT_VERSION = 3  # raise it whenever a reader would index the same files differently
 
 
 def key_of(files: dict[str, str]) -> str:

@@ -134,6 +134,7 @@ def write_robocasa(root, lengths=(6, 5, 7), *, task="close the door", jpeg=False
         for number, length in enumerate(lengths):
             (group := file.create_group(f"data/demo_{number}")).attrs["task_description"] = task
             _write_episode(group, number, length, {"actions": 12, "robot_states": 9}, cameras, jpeg)
+            group["actions"][:, 7:] = [0, 0, 0, 0, -1]  # the base stands still
     return Path(root)
 
 

@@ -7,6 +7,8 @@ import pytest
 from PIL import Image
 
 from lightning_cosmos.cli.check import main
+from lightning_cosmos.data.episodes.formats import open_dataset
+from lightning_cosmos.data.episodes.records import Columns
 from lightning_cosmos.errors import InputError
 from tests.data.episodes.builders import TASKS, edit_info, edit_table, write_lerobot, write_libero, write_rollout
 from tests.data.episodes.numbered import CAMERAS
@@ -60,3 +62,12 @@ def test_it_needs_no_torch_and_names_a_missing_extra(tmp_path):
     result = subprocess.run([*command, "torch h5py pyarrow"], capture_output=True, text=True)
     assert result.returncode and 'pip install ".[robots]"' in result.stderr and "Traceback" not in result.stderr
     assert subprocess.run([*command, "torch h5py"], capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize("option", ["cameras", "actions"])
+@pytest.mark.parametrize("write", [write_lerobot, write_libero])
+def test_an_empty_choice_is_an_obstacle(tmp_path, capsys, write, option):
+    main([str(write(tmp_path, [2])), f"--data.{option}", "[]"])
+    assert f"--data.{option} is empty" in capsys.readouterr().err
+    with pytest.raises(InputError, match=f"--data.{option} is empty"):
+        open_dataset(tmp_path, Columns(**{option: []}))

@@ -7,12 +7,14 @@ import pytest
 
 from lightning_cosmos import storage
 from lightning_cosmos.data.episodes import formats
+from lightning_cosmos.data.episodes.combining import open_together
 from lightning_cosmos.data.episodes.formats import holds_episodes, open_dataset
+from lightning_cosmos.data.episodes.records import Columns
 from lightning_cosmos.data.episodes.summaries import Tally
 from lightning_cosmos.errors import InputError
 from lightning_cosmos.media.timeline import recent_timelines
 from lightning_cosmos.storage.reading import UnavailableFile, UnreadableFile
-from tests.data.episodes.builders import write_aloha, write_lerobot, write_libero, write_video
+from tests.data.episodes.builders import edit_info, write_aloha, write_lerobot, write_libero, write_video
 from tests.data.episodes.checks import assert_aligned
 from tests.data.episodes.numbered import CAMERAS, pictures_of
 
@@ -116,3 +118,20 @@ def test_a_tally_agrees_with_numpy():
     for field in ("min", "max", "mean", "std"):
         np.testing.assert_allclose(getattr(summary, field), getattr(exact, field)(0), rtol=1e-9, atol=1e-12)
     np.testing.assert_allclose(summary.median, np.median(exact, 0), atol=0.03)
+
+
+@pytest.mark.parametrize(("feature", "names"), [("action", ["x", "y"]), ("observation.state", ["x", "y", "z"])])
+def test_the_names_of_dimensions_must_agree(tmp_path, feature, names):
+    roots = [str(WRITERS["images"](tmp_path / name)) for name in "abc"]  # the first names none
+
+    def warnings(last):
+        for root, given in zip(roots[1:], (names, last), strict=True):
+            edit_info(root, lambda info, given=given: info["features"][feature].update(names=given))
+        return [warning for dataset in open_together(roots, [], Columns()) for warning in dataset.warnings]
+
+    assert warnings({"motors": names}) == warnings(None) == warnings(["motors"]) == []
+    (warning,) = warnings(["w", *names[1:]])
+    assert f"dimension 0 of {feature} is w" in warning
+    for reordered in (names[::-1], {"motors": names[::-1]}, {name: 2 - i for i, name in enumerate(names)}):
+        with pytest.raises(InputError, match="the same names in another order"):
+            warnings(reordered)

@@ -2,6 +2,7 @@ import h5py
 import numpy as np
 import pytest
 
+from lightning_cosmos.data.episodes.combining import open_together
 from lightning_cosmos.data.episodes.formats import open_dataset
 from lightning_cosmos.data.episodes.records import Columns
 from tests.data.episodes.builders import write_aloha, write_libero, write_robocasa, write_rollout
@@ -65,7 +66,8 @@ def test_compressed_chunks_span_several_steps(tmp_path):
         ("robot_states", None, "no array robot_states"),
         ("obs/eye_in_hand_rgb", pictures_of(1, 6), "has 6 steps"),
         ("obs/agentview_rgb", pictures_of(1, 5).transpose(0, 3, 1, 2), "store it as uint8 RGB"),
-        ("obs/agentview_rgb", None, "not the layout of LIBERO, RoboCasa or ALOHA"),
+        ("obs/agentview_rgb", None, "do without primary_image: --data.cameras '[wrist_image]'"),
+        ("obs", None, "not the layout of LIBERO, RoboCasa or ALOHA"),
     ],
 )
 def test_a_bad_demonstration_is_skipped(tmp_path, key, value, reason):
@@ -98,3 +100,41 @@ def test_flips_are_pointed_out(tmp_path):
         file["data/demo_0/obs/agentview_rgb"][:] = pictures_of(0, 3, 1)[:, ::-1]
     first, second = open_dataset(tmp_path).warnings
     assert "rollouts look flipped" in first and "upside down" in second
+
+
+def test_a_moving_base_is_pointed_out(tmp_path):
+    assert open_dataset(write_robocasa(tmp_path)).warnings == []
+    with h5py.File(tmp_path / "CloseDoor/demo.hdf5", "a") as file:
+        file["data/demo_1/actions"][3, 8] = 0.2
+    (warning,) = open_dataset(tmp_path).warnings
+    assert "in 1 of 3 episodes" in warning and "the base moves" in warning
+
+
+def test_failed_demonstrations_are_counted_unless_given_as_rollouts(tmp_path):
+    with h5py.File(write_libero(tmp_path) / DEMOS, "a") as file:
+        for number, success in enumerate([False, True, False]):
+            file[f"data/demo_{number}"].attrs["success"] = success
+    shown, tried = open_together([str(tmp_path)], [str(tmp_path)], Columns())
+    (warning,) = shown.warnings
+    assert "in 2 of 3 episodes" in warning and "is imitated" in warning and tried.warnings == []
+
+
+@pytest.mark.parametrize("videos", [False, True])
+def test_aloha_without_a_camera(tmp_path, videos):
+    def remove(*names):
+        for path in tmp_path.rglob("*.hdf5"):
+            with h5py.File(path, "a") as file:
+                for name in names:
+                    del file[f"observations/{'video_paths' if videos else 'images'}/{name}"]
+
+    write_aloha(tmp_path, [2, 2], videos=videos)
+    remove("cam_left_wrist")
+    dataset = open_dataset(tmp_path)
+    assert list(dataset.cameras) == ["right_wrist_image", "primary_image"] and not dataset.skipped
+    assert any("cam_left_wrist) is missing" in warning for warning in dataset.warnings)
+    dataset = open_dataset(tmp_path, Columns(["primary_image", "right_wrist_image"]))
+    assert [camera_in(dataset.pictures(dataset.episodes[0], name, [0])[0]) for name in dataset.cameras] == [2, 1]
+    dataset = open_dataset(tmp_path, Columns(["left_wrist_image"]), for_report=True)
+    assert "no camera left_wrist_image" in dataset.skipped[0].reason
+    remove("cam_right_wrist", "cam_high")
+    assert "none of ALOHA's cameras" in open_dataset(tmp_path, for_report=True).skipped[0].reason

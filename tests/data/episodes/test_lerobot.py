@@ -269,3 +269,66 @@ def test_a_wrong_choice_or_no_camera_is_refused(root):
     shutil.rmtree(root / "videos")
     with pytest.raises(InputError, match="no RGB camera with files"):
         open_dataset(root)
+
+
+@pytest.mark.parametrize(
+    ("kept", "columns", "frames", "note"),
+    [
+        (range(1, 9), {}, range(1, 9), "matched by frame_index"),
+        (range(4, 9), {"timestamp": np.arange(5) / 10}, range(4, 9), "matched by frame_index"),
+        (range(4, 9), {"timestamp": None}, range(4, 9), "matched by frame_index"),
+        (range(1, 9, 2), {"timestamp": np.arange(4) / 10}, range(1, 9, 2), "matched by frame_index"),
+        (range(4, 9), {"frame_index": np.arange(5)}, range(4, 9), "matched by their times"),
+        (range(1, 9), {"frame_index": None}, range(8), "nothing tells"),
+        (range(4, 9), {"frame_index": np.arange(5), "timestamp": None}, range(5), "nothing tells"),
+        (range(8), {"frame_index": np.arange(50, 58)}, range(8), "nothing tells"),
+    ],
+)
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_trimmed_rows_keep_their_frames(tmp_path, version, kept, columns, frames, note):
+    (path,) = write_lerobot(tmp_path, [9], version=version, cameras=CAMERAS[:1]).glob("data/*/*")
+    pq.write_table(pq.read_table(path).take(list(kept)), path)
+    edit_table(path, columns)
+    if version == "v3.0":
+        edit_table(tmp_path / EPISODES, {"length": [len(kept)]})
+    else:
+        (tmp_path / "meta/episodes.jsonl").write_text('{"episode_index": 0}')
+    dataset = open_dataset(tmp_path)
+    assert list(map(number_in, dataset.pictures(dataset.episodes[0], CAMERAS[0], range(len(kept))))) == list(frames)
+    assert warned(dataset, note) and warned(dataset, "matched") == ("matched" in note)
+
+
+def test_rows_thinned_to_a_lower_fps_count_the_videos_frames(root):
+    edit_table(root / TABLE, {"frame_index": np.arange(0, 10, 2)})
+    write_video(root / VIDEO, pictures_of(0, 20), 20)
+    dataset = open_dataset(root)
+    assert list(map(number_in, dataset.pictures(dataset.episodes[1], CAMERAS[0], range(5)))) == [0, 2, 4, 6, 8]
+
+
+@pytest.mark.parametrize(
+    ("starts", "ends", "usable"),
+    [
+        ([0, 0, 0], [0.6, 0.5, 0.7], []),
+        ([0, 0.6, 1], [0.6, 1.1, 1.7], [0]),
+        ([0, 0.6, 1.1], [0.7, 1.2, 1.8], [0, 1, 2]),
+    ],
+)
+def test_episodes_that_claim_the_same_frames_are_skipped(tmp_path, starts, ends, usable):
+    times = {f"videos/{CAMERAS[1]}/from_timestamp": starts, f"videos/{CAMERAS[1]}/to_timestamp": ends}
+    edit_table(write_lerobot(tmp_path, version="v3.0") / EPISODES, times)
+    dataset = open_dataset(tmp_path, for_report=True)
+    assert [episode.number for episode in dataset.episodes] == usable
+    assert all("overlaps" in reason and "from_timestamp" in reason for _, reason in dataset.skipped)
+    assert not open_dataset(tmp_path, Columns(cameras=CAMERAS[:1])).skipped
+
+
+def test_rows_of_another_episode_or_task(tmp_path):
+    root = write_lerobot(tmp_path, (5, 5))
+    edit_table(root / TABLE, {"episode_index": [0] * 5, "task_index": [0] * 5})  # as a careless merge leaves them
+    dataset = open_dataset(root)
+    assert not dataset.skipped and dataset.episodes[1].task == TASKS[0]
+    assert warned(dataset, "(episode_000001), the rows have another episode_index")
+    assert warned(dataset, "(episode_000001), the task that task_index gives")
+    shutil.copy(root / TABLE.replace("1.p", "0.p"), root / TABLE)
+    ((name, reason),) = open_dataset(root).skipped
+    assert name == "episode_000001" and "holds the rows of episode 0" in reason
