@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # `networks` uses this module, and imports no Lightning
     from lightning.pytorch import LightningModule, Trainer
     from lightning.pytorch.strategies import Strategy
 
+PICKLED_STORAGE, PICKLED_TENSOR = "torch.storage._load_from_bytes", "torch._utils._rebuild_tensor_v2"
 RECOMPUTE_LOGGER = "torch._higher_order_ops.wrap"  # warns about every compiled selective recomputation
 
 

@@ -25,6 +25,7 @@ class Robot:
         state: The features that are joined into the state, each with its width.
         action_width: Numbers in one action.
         chunk_size: Actions predicted at once.
+        action_features: The features that are joined into an action.
         height: Pictures are stretched to this size.
         width: See `height`.
         past_frames: Earlier pictures that the policy sees beside the present one.
@@ -38,6 +39,7 @@ class Robot:
     state: dict[str, int]
     action_width: int
     chunk_size: int
+    action_features: list[str] = dataclasses.field(default_factory=list)
     height: int = 224
     width: int = 224
     past_frames: int = 0
@@ -52,7 +54,7 @@ class Robot:
 
     def differences(self, other: "Robot") -> list[str]:
         """Those that change what the network's frames mean."""
-        names = ("cameras", "state", "action_width", "chunk_size", "height", "width", "past_frames", "past_states")
+        names = [field.name for field in dataclasses.fields(self) if field.name not in ("fps", "tasks", "statistics")]
         pairs = {name: (getattr(self, name), getattr(other, name)) for name in names}
         return [f"{name} was {was} and is {now}" for name, (was, now) in pairs.items() if str(was) != str(now)]
 

@@ -2,7 +2,8 @@ import itertools
 import json
 import os
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 
 from rich.console import Console
 from rich.progress import Progress
@@ -11,6 +12,19 @@ from lightning_cosmos import robots
 from lightning_cosmos.cli.plain_parser import PlainParser
 from lightning_cosmos.cli.policy_options import add_policy_options, with_policy
 from lightning_cosmos.errors import printable
+
+
+@contextmanager
+def _quiet_stdout() -> Iterator[None]:
+    """What a simulator prints, from C too, goes to standard error and leaves the scores readable by a program."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def main(argv: list[str]) -> None:
@@ -31,7 +45,7 @@ def main(argv: list[str]) -> None:
     options = vars(parser.parse_args(argv))
     as_json = options.pop("json", False)
     options.setdefault("video", next(f for n in itertools.count() if not os.path.exists(f := f"rollout-{n}.mp4")))
-    with redirect_stdout(sys.stderr), Progress(console=Console(stderr=True), transient=True) as bar:
+    with _quiet_stdout(), Progress(console=Console(stderr=True), transient=True) as bar:
         row = bar.add_task("Starting", total=options["episodes"])
 
         def show(episodes: int, steps: int) -> None:

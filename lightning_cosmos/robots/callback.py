@@ -96,12 +96,16 @@ class Rollouts(LongTask):
             try:
                 outcome = roll_out(policy, **self.options | changes)
             except CosmosError as error:
+                if policy.is_stopping:  # every rank has this error
+                    raise
                 outcome = error
             trainer.strategy.broadcast(outcome)
         return outcome
 
 
 class _SharedPolicy(Policy):
+    is_stopping = False
+
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer.lightning_module, dtype="bfloat16" if "bf16" in trainer.precision else "float32")
         self._trainer, self._is_sharded = trainer, bool(sharding.fsdp_units(self.module))
@@ -123,4 +127,6 @@ class _SharedPolicy(Policy):
     def _between_predictions(self) -> None:
         feed_watchdogs(self._trainer)
         for saver in callbacks_of(self._trainer, Checkpointer)[-1:]:
+            self.is_stopping = True
             saver.stop_if_asked(self._trainer)
+            self.is_stopping = False

@@ -1,23 +1,27 @@
 """Gymnasium episodes, several to a process. A chunk of actions is one message, not one for each step."""
 
 import importlib
+import math
 import multiprocessing
 import os
+import signal
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, wait
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightning_cosmos.data.workers import shield_worker
-from lightning_cosmos.errors import InputError, RunError, explained, optional_import, require
+from lightning_cosmos.errors import InputError, RunError, brief, explained, log, optional_import, require
 from lightning_cosmos.robots.names import flattened
 
 BUILT_IN = "lightning_cosmos/Reach-v0"
 DEFAULT_MAX_STEPS = 1000  # in an environment that has no limit of its own
+_SECONDS_TO_CLOSE = 3
 _FOR_PICTURES = {"gym_pusht": {"obs_type": "pixels_agent_pos"}, "gym_aloha": {"obs_type": "pixels_agent_pos"}}
 
 
@@ -56,10 +60,11 @@ class _Episode:
         self.success: bool | None = None
 
     def _fields(self, observation: Any) -> dict[str, Any]:
-        if not isinstance(observation, Mapping):
-            observation = {"pixels" if np.ndim(observation) == 3 else "state": observation}
-        # Copies, as a simulator may draw into the same array again.
-        fields = {k: v.copy() if isinstance(v, np.ndarray) else v for k, v in flattened(observation).items()}
+        if isinstance(observation, tuple):
+            observation = dict(enumerate(observation))
+        elif not isinstance(observation, Mapping):
+            observation = {"pixels" if np.ndim(observation) >= 3 else "state": observation}
+        fields = {name: _copied(value) for name, value in flattened(observation).items()}
         if self.env.render_mode == "rgb_array" and all(np.ndim(value) < 3 for value in fields.values()):
             fields["pixels"] = np.array(self.env.render())
         return fields
@@ -67,23 +72,34 @@ class _Episode:
     def advance(self, actions: np.ndarray) -> Progress:
         space, shown, is_over = self.env.action_space, [], False
         has_width = hasattr(space, "low") and space.shape == actions.shape[1:]
-        require(
-            has_width or not len(actions),
-            f"The policy's actions are {actions.shape[1:]}, and the environment takes {space}.",
-        )
+        problem = f"The policy's actions are {actions.shape[1:]}, and the environment takes {space}"
+        require(has_width or not len(actions), f"{problem}. Choose another --env, or wrap it to convert them.")
         for action in actions:
-            observation, reward, ended, cut, info = self.env.step(
-                action.clip(space.low, space.high).astype(space.dtype)
-            )
+            allowed = action.clip(space.low, space.high).astype(space.dtype)
+            observation, reward, ended, cut, info = self.env.step(allowed)
             self.history.append(self._fields(observation))
-            self.rewards.append(float(reward))
+            self.rewards.append(_number(reward, "reward", "one finite number", math.isfinite))
             shown += [self.history[-1]] * self.is_filmed
             if (success := info.get("is_success", info.get("success"))) is not None:
-                self.success = bool(self.success or success)
+                is_success = _number(success, "success", "true or false", lambda number: number in (0, 1))
+                self.success = bool(self.success or is_success)
             if is_over := bool(ended or cut or len(self.rewards) >= self.max_steps):
                 break
         best, total = max(self.rewards, default=0.0), sum(self.rewards)
         return Progress(list(self.history), shown, len(self.rewards), best, total, self.success, is_over)
+
+
+def _copied(value: Any) -> Any:
+    """A simulator may draw into the same array again, and may keep it on a GPU."""
+    value = value.cpu().numpy() if hasattr(value, "cpu") else value
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def _number(value: Any, name: str, expected: str, holds: Callable[[float], bool]) -> float:
+    array = np.asarray(_copied(value))
+    is_right = array.size == 1 and array.dtype.kind in "biuf" and holds(array.item())
+    require(is_right, f"The environment's {name} is {value!r:.80}. Wrap the environment so that it is {expected}.")
+    return float(array.item())
 
 
 class _Runner:
@@ -107,7 +123,10 @@ class _Runner:
 
     def close(self) -> None:
         for env in [*self.idle, *(episode.env for episode in self.running.values())]:
-            env.close()
+            try:
+                env.close()
+            except Exception as error:  # the scores must not go with it
+                log.warning(f"the environment did not close ({brief(error)}).")
 
 
 _runner: Any = None  # in a worker
@@ -117,6 +136,12 @@ def _start_worker(runner: _Runner) -> None:
     global _runner
     _runner = runner
     shield_worker()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    multiprocessing.parent_process().join()  # type: ignore[union-attr]
+    os._exit(1)
 
 
 def _in_worker(method: str, *arguments: Any) -> Any:
@@ -131,6 +156,7 @@ class Environments:
         # Forked where that is safe, like a data loader's workers, so that `make` may be a lambda in a notebook.
         context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
         self._workers = [ProcessPoolExecutor(1, context, _start_worker, (self._runner,)) for _ in range(workers)]
+        self._pids = [call.result() for call in [worker.submit(os.getpid) for worker in self._workers]]
 
     def advance(self, chunks: Mapping[int, np.ndarray]) -> dict[int, Progress]:
         """Carry out each episode's actions. A new seed starts an episode, and has none."""
@@ -145,7 +171,11 @@ class Environments:
 
     def close(self) -> None:
         self._runner.close()
-        for worker in self._workers:
+        calls = {}
+        for pid, worker in zip(self._pids, self._workers, strict=True):
             with suppress(BrokenExecutor):
-                worker.submit(_in_worker, "close")
+                calls[worker.submit(_in_worker, "close")] = pid
+        for call in wait(calls, _SECONDS_TO_CLOSE).not_done:  # stuck in a step
+            os.kill(calls[call], getattr(signal, "SIGKILL", signal.SIGTERM))
+        for worker in self._workers:
             worker.shutdown()

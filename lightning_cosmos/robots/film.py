@@ -29,7 +29,7 @@ class Film:
             for picture in prediction.get("future_pictures", {}).values()
         ]
         for observation in observations:
-            seen = [stretched(observation[camera], *self.size) for camera in self.cameras]
+            seen = [stretched(_picture(observation[camera]), *self.size) for camera in self.cameras]
             self._episodes.setdefault(seed, []).append(np.vstack([np.hstack(row) for row in (seen, imagined) if row]))
 
     def frames(self) -> np.ndarray | None:
@@ -39,3 +39,7 @@ class Film:
         longest = max(map(len, self._episodes.values()))
         clips = np.array([frames + frames[-1:] * (longest - len(frames)) for frames in self._episodes.values()])
         return tile(torch.from_numpy(clips).permute(0, 4, 1, 2, 3)).numpy()
+
+
+def _picture(value: Any) -> np.ndarray:
+    return np.asarray(value).reshape(np.shape(value)[-3:])

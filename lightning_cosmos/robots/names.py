@@ -53,7 +53,7 @@ class Names:
                 [key for key in spare if _last_part(key) == _last_part(feature) and is_distinct],
                 [key for key in spare if _last_part(key) in usual and _last_part(key) not in endings],
             )
-            keys = next(filter(None, choices), [])
+            keys = next(filter(None, choices[: 2 if feature in self.rename.values() else None]), [])
             if len(keys) > 1:
                 raise InputError(f"{listed(keys)} could each be {feature}. Send one, or choose with --rename.")
             found |= {feature: fields[keys[0]]} if keys else {}

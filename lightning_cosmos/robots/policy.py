@@ -82,27 +82,23 @@ class Policy:
         require(aggregate in get_args(Aggregate), f"aggregate is {aggregate!r}; use {', '.join(get_args(Aggregate))}.")
         plans = candidates > 1 or futures or values or critic
         require(not plans or judge.module.value, "Planning needs a policy that was trained with `value`.")
-        batch = self._batch(observations)
-        firsts: Any = seed if hasattr(seed, "__len__") else [seed] * len(observations)
-        require(
-            len(firsts) == len(observations), f"There are {len(firsts)} seeds for {len(observations)} observations."
-        )
-        seeds, imagine = (
-            [int(first) + i for first in firsts for i in range(candidates)],
-            imagine and module.future_pictures,
-        )
+        if plans and judge.module.acts_only:  # each part is good only in its own kind of sample
+            futures, values = futures or 1, values or 1
+        batch, count = self._batch(observations), len(observations)
+        firsts: Any = seed if hasattr(seed, "__len__") else [seed] * count
+        require(len(firsts) == count, f"There are {len(firsts)} seeds for {count} observations.")
+        seeds = [int(first) + i for first in firsts for i in range(candidates)]
+        imagine = imagine and module.future_pictures and not module.acts_only
 
         observed, plain = module.observed(batch, imagine)
         latents = self._sampled(_repeated(observed, candidates), batch, POLICY, seeds)
         outputs = {"actions": frames.vector(latents, "action")}
         if futures or values or critic:
-            chunks = outputs["actions"]
-            outputs["value"] = aggregated(
-                judge._values(self, observations, chunks, latents, seeds, futures, values), aggregate
-            )
-        elif module.value:
+            drawn = judge._values(self, observations, outputs["actions"], latents, seeds, futures, values)
+            outputs["value"] = aggregated(drawn, aggregate)
+        elif module.value and not module.acts_only:
             outputs["value"] = frames.vector(latents, "value").flatten()
-        if frames.places("future_proprio"):
+        if frames.places("future_proprio") and not module.acts_only:
             outputs["future_state"] = frames.vector(latents, "future_proprio")[:, 0]
         if not all(output.isfinite().all() for output in outputs.values()):
             raise RunError("The policy predicted NaN or infinity. Check the state's units, or try dtype float32.")
@@ -112,14 +108,11 @@ class Policy:
             best = scores.argmax(1) + candidates * torch.arange(len(scores), device=scores.device)
             latents, outputs = latents[best], {name: rows[best] for name, rows in outputs.items()}
             outputs["candidate_values"] = scores
-        arrays = {
-            name: rows.cpu().tolist() if name == "value" else rows.cpu().numpy() for name, rows in outputs.items()
-        }
+        arrays: dict[str, Any] = {name: rows.cpu().numpy() for name, rows in outputs.items()}
+        arrays |= {"value": arrays["value"].tolist()} if "value" in arrays else {}
         if imagine:
-            pictures = (
-                frames.decoded(latents, plain, "future_picture").permute(0, 2, 3, 4, 1).contiguous().cpu().numpy()
-            )
-            arrays["future_pictures"] = [dict(zip(self.robot.cameras, views, strict=True)) for views in pictures]
+            pictures = frames.decoded(latents, plain, "future_picture").permute(0, 2, 3, 4, 1).contiguous().cpu()
+            arrays["future_pictures"] = [dict(zip(self.robot.cameras, row, strict=True)) for row in pictures.numpy()]
         return [{name: rows[row] for name, rows in arrays.items()} for row in range(len(observations))]
 
     def _batch(self, observations: Sequence[Observation]) -> Batch:

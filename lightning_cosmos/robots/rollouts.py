@@ -57,7 +57,7 @@ def roll_out(
         env_args: For `gymnasium.make`.
         rename: From the environment's names, nested ones joined by `/`, to the policy's, where they differ.
         task: The instruction, in place of the environment's.
-        max_steps: Of an episode. By default the environment's limit, or 1000.
+        max_steps: Of an episode. By default the environment's limit, or 1000. It cannot lift that of a function's.
         parallel: Episodes that run at once, as one batch.
         workers: Processes that share the simulating. 0 does it in this one.
         video: An `.mp4` or `.gif` to write.
@@ -65,15 +65,14 @@ def roll_out(
         progress: Called after each chunk, with the episodes finished and the steps taken.
         planning: `candidates` and the other options of `Policy.predict_batch`.
     """
-    require(
-        min(episodes, parallel, max_steps or 1) >= 1 and max_steps != 0,
-        "Use 1 or more episodes, parallel and max_steps.",
-    )
+    counts = (episodes, parallel, 1 if max_steps is None else max_steps)
+    require(min(counts) >= 1, "episodes, parallel and max_steps must be 1 or more.")
     require(min(seed, workers, video_episodes) >= 0, "seed, workers and video_episodes cannot be negative.")
     suffix = os.path.splitext(video)[1].lower() if video else None
     require(suffix in (None, ".mp4", ".gif"), f"The video must end in .mp4 or .gif, not {suffix or 'nothing'}.")
     robot, names, film = policy.robot, Names(policy.robot, rename), Film(policy)
-    make = partial(make_environment, env, env_args or {}) if isinstance(env, str) else env
+    arguments = {"max_episode_steps": max_steps, **(env_args or {})}
+    make = partial(make_environment, env, arguments) if isinstance(env, str) else env
     waiting, filmed = iter(range(seed, seed + episodes)), range(seed, seed + video_episodes * bool(video))
     history, workers = 1 + max(robot.past_frames, robot.past_states), min(workers, parallel, episodes)
     running: dict[int, Progress] = {}

@@ -4,10 +4,12 @@ import asyncio
 import hmac
 import ipaddress
 import os
+import signal
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
+from weakref import WeakSet
 
 from lightning_cosmos.errors import CosmosError, InputError, brief, explained, log, optional_import, require
 from lightning_cosmos.robots.policy import Policy
@@ -16,6 +18,7 @@ from lightning_cosmos.robots.protocols import Protocols
 web = optional_import("aiohttp.web", "robots")
 
 KEY_VARIABLE = "COSMOS_API_KEY"
+_GOING_AWAY = 1001
 _INTERNAL_ERROR = 1011  # the close code that follows an error in openpi's protocol
 
 
@@ -31,7 +34,7 @@ def serve(
 ) -> None:
     """Answer openpi's WebSocket protocol and NVIDIA's `POST /act` until interrupted, as `cosmos serve` does.
 
-    If `COSMOS_API_KEY` is set, clients must send `Authorization: Api-Key KEY`.
+    If `COSMOS_API_KEY` is set, clients must send `Authorization: Api-Key KEY`. In a notebook, call it in a thread.
 
     Args:
         policy: From `load_policy`.
@@ -56,6 +59,7 @@ def serve(
 class _Server:
     def __init__(self, protocols: Protocols, inference: ThreadPoolExecutor, key: str | None, max_bytes: int) -> None:
         self.protocols, self.inference, self.key, self.max_bytes = protocols, inference, key, max_bytes
+        self.connections: WeakSet[Any] = WeakSet()
 
     async def listen(self, host: str, port: int) -> None:
         application = web.Application(client_max_size=self.max_bytes)
@@ -71,8 +75,13 @@ class _Server:
                 log.warning(f"anyone who reaches {host} can use this policy. Set {KEY_VARIABLE} to ask for a key.")
             place = f"{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
             log.info(f"Serving on ws://{place} and http://{place}/act")
-            await asyncio.Event().wait()
+            stop = asyncio.Event()
+            with suppress(RuntimeError):  # on Windows, or in a thread
+                asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+            await stop.wait()
         finally:
+            closing = [asyncio.wait_for(each.close(code=_GOING_AWAY), 1) for each in self.connections]
+            await asyncio.gather(*closing, return_exceptions=True)
             await runner.cleanup()
 
     async def health(self, request: Any) -> Any:
@@ -98,6 +107,8 @@ class _Server:
             return refusal
         try:
             body = await request.read()
+        except ConnectionError:
+            return _error(400, "The request broke off.")
         except web.HTTPRequestEntityTooLarge:
             return _error(413, f"The request is over {self.max_bytes:,} bytes. Send less, or raise --max_message_mb.")
         status, reply = await self._answer(self.protocols.act, body)
@@ -108,6 +119,7 @@ class _Server:
             return refusal
         connection = web.WebSocketResponse(max_msg_size=self.max_bytes, compress=False)
         await connection.prepare(request)
+        self.connections.add(connection)
         with suppress(ConnectionError):  # the client has gone
             await connection.send_bytes(self.protocols.metadata())
             async for message in connection:

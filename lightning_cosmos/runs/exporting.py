@@ -12,7 +12,7 @@ from lightning_cosmos.checkpoints.io import open_weights
 from lightning_cosmos.errors import listed, log, require
 from lightning_cosmos.modules.diffusion import DiffusionModule
 from lightning_cosmos.modules.policy.description import POLICY_KEY
-from lightning_cosmos.modules.policy.files import MODEL_FILE, prefix_beside
+from lightning_cosmos.modules.policy.files import MODEL_FILE, open_policy, prefix_beside
 from lightning_cosmos.modules.start_weights import BASE_KEY, TRAINED_KEY, check_base, stored_parts
 from lightning_cosmos.networks import Network
 from lightning_cosmos.networks.lora import is_adapter
@@ -68,6 +68,9 @@ def export_run(
     taken = storage.exists(place if layout in _FILES else storage.join(place, "config.json"))
     problem = "exists" if layout in _FILES else "has a config.json"
     require(overwrite or not taken, f"{place} {problem} already. Choose another place, or add --overwrite.")
+    for name in POLICY_FILES if POLICY_KEY in checkpoint and layout == "nvidia" and not overwrite else ():
+        beside = storage.join(storage.parent(place), prefix_beside(storage.name(place)) + name)
+        require(not storage.exists(beside), f"{beside} exists already. Choose another place, or add --overwrite.")
 
     _write(checkpoint, place, layout, getattr(torch, dtype), ema, pretrained)
     return place
@@ -86,6 +89,8 @@ def _write(checkpoint: dict[str, Any], place: str, layout: str, dtype: torch.dty
     weights = {name.removeprefix("net."): trained.pop(name) for name in list(trained) if name.startswith("net.")}
     require(not any(".base_layer." in name for name in weights), _HAS_PEFT)
     source, known = base_source(checkpoint, pretrained), net.state_dict().keys()
+    if source and POLICY_KEY in checkpoint and (files := open_policy(source)):
+        source = files.weights
     if layout == "lora":
         changed = {*checkpoint.get(TRAINED_KEY, ()), *checkpoint.get(EMA_KEY, ())}
         others = [name for name in weights if source or name not in known or f"net.{name}" in changed]
@@ -122,7 +127,7 @@ def _write(checkpoint: dict[str, Any], place: str, layout: str, dtype: torch.dty
         else:
             net.write_weights(cast(lora.merge(weights) if lora else weights), layout, target)
         if POLICY_KEY in checkpoint and of_policy:
-            write_policy_files(checkpoint, storage.join(stage, prefix_beside(file)))
+            write_policy_files(checkpoint, storage.join(stage, prefix_beside(file)), pretrained)
     if POLICY_KEY in checkpoint and not of_policy:
         log.warning(f"the {layout} format has a policy's weights alone. For load_policy, use --format nvidia.")
     if trained:

@@ -45,22 +45,14 @@ def module_from(checkpoint: dict[str, Any], ema: bool, pretrained: storage.Locat
     arguments = {name: value for name, value in stored.items() if name not in (*TRAINING_ONLY, *given)}
     lost = checkpoint[UNDESCRIBED_KEY] = [n for n in checkpoint.get(UNDESCRIBED_KEY, ()) if n not in TRAINING_ONLY]
     _require_given(lost, given)
-    kind = _imported(
-        checkpoint.get(CLASS_KEY) or class_path(PolicyModule if POLICY_KEY in checkpoint else DiffusionModule)
-    )
+    kind = stored_class(checkpoint.get(CLASS_KEY), PolicyModule if POLICY_KEY in checkpoint else DiffusionModule)
     # A subclass that makes its own network can be rebuilt only if its arguments were recorded, as 0.1 did not.
     recorded = "net" in arguments | given or (EXPORT_KEY in checkpoint and checkpoint[CLASS_KEY])
     require(issubclass(kind, DiffusionModule) and recorded, _NOT_OURS)
-    if not checkpoint.get(CLASS_KEY):
-        log.warning(f"the module's class was defined inside a function, so this is a {kind.__name__} without its code.")
-        arguments = {name: value for name, value in arguments.items() if name in argument_names(kind)}
     if "pretrained" in arguments:
         arguments["pretrained"] = base_source(checkpoint, pretrained)
-    for name in ("tokenizer", "text_encoder") if pretrained else ():
-        settings = (arguments.get(name) or {}).get("init_args", {})
-        if settings.get("source") and _has_moved(settings["source"], checkpoint.get(SOURCE_KEY)):
-            settings["source"] = os.fspath(pretrained or "")
-    module = rebuilt(class_path(kind), arguments, lost, given)
+    move_encoders(arguments, checkpoint, pretrained)
+    module = rebuilt(kind, arguments, lost, given, is_stand_in=not checkpoint.get(CLASS_KEY))
     module.on_load_checkpoint(checkpoint)
     own, weights = module.state_dict(), trained_weights(checkpoint, ema)
     misfits = sorted(own.keys() ^ weights.keys()) or [name for name in own if own[name].shape != weights[name].shape]
@@ -69,10 +61,24 @@ def module_from(checkpoint: dict[str, Any], ema: bool, pretrained: storage.Locat
     return module.eval()
 
 
-def rebuilt(kind_path: str, arguments: dict[str, Any], lost: Sequence[str], given: dict[str, Any]) -> DiffusionModule:
+def stored_class(path: str | None, stand_in: type) -> Any:
+    return _imported(path) if path else stand_in
+
+
+def move_encoders(arguments: dict[str, Any], checkpoint: dict[str, Any], pretrained: storage.Location | None) -> None:
+    for name in ("tokenizer", "text_encoder") if pretrained else ():
+        settings = (arguments.get(name) or {}).get("init_args", {})
+        if settings.get("source") and _has_moved(settings["source"], checkpoint.get(SOURCE_KEY)):
+            settings["source"] = os.fspath(pretrained or "")
+
+
+def rebuilt(kind: Any, arguments: dict[str, Any], lost: Sequence[str], given: dict[str, Any], is_stand_in: bool) -> Any:
     """From stored arguments and the user's, with its start weights."""
     _require_given(lost, given)
-    kind, arguments = _imported(kind_path), {name: value for name, value in arguments.items() if name not in given}
+    arguments = {name: value for name, value in arguments.items() if name not in given}
+    if is_stand_in:
+        log.warning(f"the module's class was defined inside a function, so this is a {kind.__name__} without its code.")
+        arguments = {name: value for name, value in arguments.items() if name in argument_names(kind)}
     for part in arguments.values():
         if isinstance(part, dict) and "class_path" in part:
             _imported(part["class_path"])

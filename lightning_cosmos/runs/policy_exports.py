@@ -6,22 +6,25 @@ from typing import Any
 
 from lightning_cosmos import storage
 from lightning_cosmos.data.episodes.task_embeddings import write_task_embeddings
+from lightning_cosmos.errors import listed, require
 from lightning_cosmos.modules import PolicyModule
 from lightning_cosmos.modules.base import CLASS_KEY, UNDESCRIBED_KEY
 from lightning_cosmos.modules.policy.description import POLICY_KEY
 from lightning_cosmos.modules.policy.files import EMBEDDINGS_FILE, SETTINGS_FILE, STATISTICS_FILE, PolicyFiles
-from lightning_cosmos.networks.weight_files import EXPORT_VERSION
-from lightning_cosmos.runs.loading import TRAINING_ONLY, rebuilt
-from lightning_cosmos.storage.recipes import class_path
+from lightning_cosmos.networks.sources import locate
+from lightning_cosmos.networks.weight_files import EXPORT_VERSION, EXTRA_FILE, read_weights
+from lightning_cosmos.parallel import sharding
+from lightning_cosmos.runs.loading import TRAINING_ONLY, move_encoders, rebuilt, stored_class
 
 POLICY_FILES = (STATISTICS_FILE, EMBEDDINGS_FILE, SETTINGS_FILE)
 _OF_THE_START = ("_", "pretrained", "init_from", "lora")  # the exported weights have all that in them
 
 
-def write_policy_files(checkpoint: dict[str, Any], start: str) -> None:
+def write_policy_files(checkpoint: dict[str, Any], start: str, base: storage.Location | None) -> None:
     """`start` is what their paths begin with."""
     policy, stored = checkpoint[POLICY_KEY], checkpoint["hyper_parameters"]
     robot = dict(policy["robot"])
+    move_encoders(stored, checkpoint, base)
     storage.write_bytes(start + STATISTICS_FILE, json.dumps(robot.pop("statistics"), indent=1).encode())
     write_task_embeddings(policy["embeddings"], policy["text_length"], start + EMBEDDINGS_FILE)
     settings = {
@@ -35,9 +38,17 @@ def write_policy_files(checkpoint: dict[str, Any], start: str) -> None:
 
 
 def module_from_files(source: str, files: PolicyFiles, base: storage.Location | None, given: dict[str, Any]) -> Any:
-    arguments = {**files.arguments, "pretrained": source}
+    kind, arguments = stored_class(files.module_class, PolicyModule), dict(files.arguments)
     for name in ("tokenizer", "text_encoder") if base else ():
         if (settings := (arguments.get(name) or {}).get("init_args", {})).get("source"):
             settings["source"] = os.fspath(base or "")
-    module = rebuilt(files.module_class or class_path(PolicyModule), arguments, files.undescribed, given)
+    if files.is_nvidias:  # its sizes are known only from its weights
+        return rebuilt(kind, {**arguments, "pretrained": source}, (), given, is_stand_in=False).eval()
+    module = rebuilt(kind, arguments, files.undescribed, given, is_stand_in=not files.module_class)
+    module.adopt(files)
+    module.net.load_released(files.weights)
+    if others := {name: tensor for name, tensor in module.state_dict().items() if not name.startswith("net.")}:
+        stored = read_weights(locate(file := f"{files.weights}.{EXTRA_FILE}"))[0]
+        require(stored.keys() == others.keys(), f"{file} does not hold {listed(others)}. Export the run again.")
+        sharding.fill(others, stored)
     return module.eval()

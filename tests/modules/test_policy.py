@@ -265,9 +265,9 @@ def test_colours_change_as_in_pillow_and_colorsys(draw):
 
 
 def test_augmentation_belongs_to_the_sample_and_to_training():
-    draws = uniform_draws([derive_seed(n) for n in range(5000)], 7, torch.device("cpu"))
+    draws = uniform_draws([derive_seed(n) for n in range(50_000)], 7, torch.device("cpu"))
     assert min(stats.kstest(column, stats.uniform(-1, 2).cdf).pvalue for column in draws.T.numpy()) > 0.001
-    assert abs(np.corrcoef(draws.T) - np.eye(7)).max() < 0.05
+    assert abs(np.corrcoef(draws.T) - np.eye(7)).max() < 0.02
     module = policy(size=16, augmentation=Augmentation(state_noise=0.1))
     batch = batch_for(module)
     whole, last = (module.model_inputs(each).latents for each in (batch, {k: v[2:] for k, v in batch.items()}))

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch import Trainer
 from PIL import Image
 
 from lightning_cosmos import InputError, RunError
@@ -14,7 +15,10 @@ from lightning_cosmos.cli.main import main
 from lightning_cosmos.data import EpisodeDataModule
 from lightning_cosmos.data.episodes.task_embeddings import read_task_embeddings
 from lightning_cosmos.data.episodes.world import CAMERA, STATE
-from lightning_cosmos.robots import load_policy
+from lightning_cosmos.diffusion import PolicyEDM
+from lightning_cosmos.modules import PolicyModule
+from lightning_cosmos.networks import HashTextEncoder, PolicyDiT
+from lightning_cosmos.robots import Policy, load_policy
 from lightning_cosmos.robots.observations import as_batch
 from lightning_cosmos.robots.policy import aggregated
 from lightning_cosmos.runs import export_run
@@ -239,6 +243,7 @@ def tokenizer_of(released):
     "config, start", [("policy_2b_libero", "base"), ("policy_2b_lora", "base"), ("policy_2b_lora", "policy")]
 )
 def test_the_2b_configs_train_and_export_in_nvidias_layout(released, tmp_path, config, start):
+    released = shutil.copytree(released, tmp_path / "released")
     builders.write_libero(tmp_path / "data")
     builders.write_rollout(tmp_path / "data", 9, success=False)
     options = {"model.pretrained": released / start, "data.root": tmp_path / "data", "data.num_workers": 0}
@@ -275,3 +280,59 @@ def test_the_2b_configs_train_and_export_in_nvidias_layout(released, tmp_path, c
     seen = dict.fromkeys(("wrist_image", "primary_image"), pictures_of(1, 1)[0]) | {"proprio": np.ones(9), "task": TASK}
     ours, exported = (load_policy(tmp_path / name).predict(seen) for name in ("run", "out"))
     np.testing.assert_allclose(exported["actions"], ours["actions"], rtol=1e-4, atol=1e-3)
+    moved = (released / start).rename(tmp_path / "moved")
+    again = load_policy(export_run(tmp_path / "run", tmp_path / "again", pretrained=moved))
+    np.testing.assert_array_equal(again.predict(seen)["actions"], exported["actions"])
+
+
+def test_an_export_as_pretrained_brings_its_settings_but_not_another_encoders_embeddings(run, tmp_path, caplog):
+    export_run(run, tmp_path)
+    (module := PolicyModule(pretrained=tmp_path)).configure_model()
+    np.testing.assert_equal(Policy(module.eval()).predict(observation()), load_policy(run).predict(observation()))
+    assert module.execute_steps == 4 and "relearn" not in caplog.text
+    other = PolicyModule(pretrained=tmp_path, text_encoder=HashTextEncoder(dim=32, max_length=2), objective=PolicyEDM())
+    assert module.texts.known and not other.texts.known and "objective: not as in the policy" in caplog.text
+
+
+def test_an_export_replaces_no_file_of_a_dataset(run, tmp_path):
+    (tmp_path / "dataset_statistics.json").write_text("{}")
+    with pytest.raises(InputError, match="dataset_statistics.json exists already"):
+        export_run(run, tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["{}"]
+
+
+class Shifted(PolicyModule):
+    def __init__(self, width: int = 2):
+        net = PolicyDiT(num_attention_heads=width, attention_head_dim=12, num_layers=1, stem_channels=[4])
+        super().__init__(net=net, text_encoder=HashTextEncoder(), objective=Doubled())
+        self.shift = torch.nn.Parameter(torch.ones(64))
+
+    def embed(self, captions):
+        return super().embed(captions) + self.shift
+
+
+class Doubled(PolicyEDM):
+    def losses(self, *arguments):
+        return {"loss": 2 * super().losses(*arguments)["loss"], "own": 1.0}
+
+
+def test_a_subclass_in_a_plain_trainer_keeps_its_loss_and_exports_its_own_weights(tmp_path):
+    module, data = Shifted(3), EpisodeDataModule(chunk_size=2, height=16, width=16, demo_files=3, batch_size=2)
+    trainer = Trainer(
+        max_steps=4, default_root_dir=tmp_path, accelerator="cpu", logger=False, enable_checkpointing=False
+    )
+    trainer.fit(module, datamodule=data)
+    assert module.loss(data.preview_batch(2))["own"] == 1
+    module.shift.data += 1
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    exported = load_policy(export_run(tmp_path / "last.ckpt", tmp_path / "export"), device="cpu")
+    assert type(exported.module) is Shifted
+    torch.testing.assert_close(exported.module.state_dict(), module.state_dict(), rtol=0, atol=0)
+
+
+def test_a_policy_whose_samples_learn_one_part_each_offers_only_those(run):
+    policy, masks = load_policy(run, mask_loss_for_action_future_state_prediction=True, steps=1), []
+    assert list(policy.predict(observation())) == ["actions"]
+    net = policy.module.net
+    net.register_forward_pre_hook(lambda _, a, k: masks.append(int(k["condition_mask"][0].sum())), with_kwargs=True)
+    assert "value" in policy.predict(observation(), candidates=2) and masks == [2, 3, 5]

@@ -1,9 +1,13 @@
 import json
+import multiprocessing
 import os
+import signal
+import time
 
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
 from lightning_cosmos import InputError, RunError
@@ -158,3 +162,52 @@ def test_pusht_is_drawn_as_the_simulator_showed_it_and_rolls_out(tmp_path, capsy
     rollout = ["rollout", str(tmp_path / "run"), "--env=gym_pusht/PushT-v0", "--episodes=2", "--max_steps=5"]
     assert main([*rollout, "--workers=2", "--video_episodes=0"]) == 0
     assert capsys.readouterr().out.startswith("2 episodes: success 0.0% (95% interval 0.0% to 65.8%), mean best")
+
+
+def changed(**outcome):
+    class Changed(Counting):
+        def step(self, action):
+            observation, reward, ended, cut, info = super().step(action)
+            return observation, outcome.get("reward", reward), ended, cut, {"success": outcome.get("success", False)}
+
+    return Changed
+
+
+@pytest.mark.parametrize(
+    "outcome", [{"success": {"task": False}}, {"success": 0.25}, {"success": [0, 1]}, {"reward": np.nan}]
+)
+def test_an_outcome_that_is_not_plain_is_named(policy, outcome):
+    with pytest.raises(InputError, match=f"The environment's {next(iter(outcome))} is"):
+        roll_out(policy, changed(**outcome), episodes=1, **NAMED)
+
+
+def test_an_unusual_simulator_is_scored_and_filmed(policy, tmp_path, caplog):
+    class Tensors(changed(reward=torch.ones(1), success=np.ones(1))):
+        def observe(self):
+            return torch.tensor(self.picture)[None], torch.zeros(3)
+
+        def close(self):
+            raise OSError("no display")
+
+    names = {"rename": {"0": CAMERA, "1": STATE}, "task": "", "seed": 0}
+    results = roll_out(policy, Tensors, episodes=1, video=tmp_path / "a.gif", **names)
+    assert (results["success_rate"], results["mean_return"]) == (1, 5) and (tmp_path / "a.gif").exists()
+    assert "did not close" in caplog.text
+
+
+def test_max_steps_lifts_a_limit_and_a_mistyped_rename_is_not_guessed_around(policy, run, capsys):
+    assert roll_out(policy, episodes=1, max_steps=53)["mean_steps"] == 53
+    pusht = ["rollout", str(run), "--env=gym_pusht/PushT-v0", "--episodes=1", f"--rename=pxels={CAMERA}"]
+    assert main(pusht) == 2 and "lacks observation.images.top" in capsys.readouterr().err
+
+
+def test_an_interrupt_ends_a_worker_that_is_stuck(policy):
+    class Stuck(Counting):
+        def step(self, action):
+            os.kill(os.getppid(), signal.SIGINT)
+            time.sleep(3600)
+
+    before = set(multiprocessing.active_children())
+    with pytest.raises(KeyboardInterrupt):
+        roll_out(policy, Stuck, episodes=1, workers=1, **NAMED)
+    assert set(multiprocessing.active_children()) <= before

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import signal
+import socket
 from contextlib import contextmanager
 
 import json_numpy
@@ -18,7 +19,7 @@ from lightning_cosmos.cli.main import main
 from lightning_cosmos.data.episodes.world import CAMERA, STATE
 from lightning_cosmos.robots import load_policy
 from lightning_cosmos.runs import export_run
-from tests.commands import started
+from tests.commands import finish, started
 from tests.robots.runs import fit, observation
 
 KEY = "a-test-key"
@@ -35,16 +36,20 @@ def _without_proxies():
         yield
 
 
+def port_of(process):
+    lines = []
+    while not (match := re.search(r"Serving on ws://127.0.0.1:(\d+) ", line := process.stdout.readline())):
+        assert line, lines
+        lines.append(line)
+    return int(match[1])
+
+
 @contextmanager
 def serving(*options, **env):
     with started("-m", "lightning_cosmos", "serve", *options, "--port=0", env=env) as process:
-        lines = []
-        while not (match := re.search(r"Serving on ws://127.0.0.1:(\d+) ", line := process.stdout.readline())):
-            assert line, lines
-            lines.append(line)
-        yield int(match[1])
-        process.send_signal(signal.SIGINT)
-        assert "Traceback" not in process.communicate(timeout=30)[0] and process.returncode == 130
+        yield port_of(process)
+        process.send_signal(signal.SIGTERM)
+        assert "Traceback" not in finish(process)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +59,7 @@ def served(tmp_path_factory):
     expected = load_policy(fit(folder / "run")).predict(SEEN, seed=3)
     export_run(folder / "run", folder / "export")
     shutil.rmtree(folder / "run")
-    with serving(folder / "export", "--max_message_mb=1", f"--rename=eyes/left={CAMERA}", COSMOS_API_KEY=KEY) as port:
+    with serving(folder / "export", "--max_message_mb=1", COSMOS_API_KEY=KEY) as port:
         yield port, expected
 
 
@@ -77,7 +82,7 @@ def post(port, body, headers=AUTHORISED):
             "seed": np.int64(3),
         },
         {"images": {"top": SEEN[CAMERA].transpose(2, 0, 1)}, "state": SEEN[STATE], "prompt": SEEN["task"], "seed": 3},
-        {"eyes": {"left": SEEN[CAMERA]}, "state": SEEN[STATE].tolist(), "task": SEEN["task"], "seed": 3},
+        {"image": SEEN[CAMERA], "state": SEEN[STATE].tolist(), "task": SEEN["task"], "seed": 3},
     ],
 )
 def test_openpis_client_gets_the_policys_actions(served, fields):
@@ -171,3 +176,18 @@ def test_a_taken_port_and_an_empty_key_are_named(served, run, capsys, monkeypatc
     assert main(["serve", str(run), f"--port={served[0]}"]) == 2 and "Cannot listen" in capsys.readouterr().err
     monkeypatch.setenv("COSMOS_API_KEY", "")
     assert main(["serve", str(run)]) == 2 and "COSMOS_API_KEY is empty" in capsys.readouterr().err
+
+
+def test_a_client_may_break_off_and_sigterm_says_goodbye(run):
+    with started("-m", "lightning_cosmos", "serve", run, "--port=0", f"--rename=eyes/left={CAMERA}") as process:
+        port = port_of(process)
+        with socket.create_connection(("127.0.0.1", port)) as half:
+            half.sendall(b"POST /act HTTP/1.1\r\nHost: here\r\nContent-Length: 99\r\n\r\n{")
+        with connect(f"ws://127.0.0.1:{port}") as connection:
+            connection.recv()
+            connection.send(msgpack_numpy.packb({"eyes": {"left": SEEN[CAMERA]}, "state": [0, 0, 0], "prompt": "go"}))
+            assert msgpack_numpy.unpackb(connection.recv())["actions"].shape == (4, 3)
+            process.send_signal(signal.SIGTERM)
+            with pytest.raises(ConnectionClosed, match="1001"):
+                connection.recv()
+        assert "Traceback" not in finish(process)

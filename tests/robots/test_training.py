@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 import torch
 
+from lightning_cosmos import InputError, RunError, build
+from lightning_cosmos.callbacks import Checkpointer
 from lightning_cosmos.checkpoints import load_checkpoint
 from lightning_cosmos.cli.main import main
+from lightning_cosmos.data import EpisodeDataModule, write_episodes
 from lightning_cosmos.networks import HashTextEncoder
-from lightning_cosmos.robots import load_policy, roll_out
+from lightning_cosmos.robots import Rollouts, load_policy, roll_out
 from tests.commands import column, cosmos, started, wait_for
 from tests.data.episodes import builders
-from tests.robots.runs import arguments, fit, observation
+from tests.robots.runs import SMALL, arguments, fit, observation
 
 ROLLOUTS = {
     "trainer.callbacks": [
@@ -144,3 +147,47 @@ def test_cuda_graphs_train_the_same_policy(tmp_path, capsys):
         load_policy(tmp_path / "graphs", dtype=dtype).predict(observation())["actions"] for dtype in (None, "float32")
     ]
     np.testing.assert_allclose(*actions, atol=0.1)
+
+
+def test_a_resume_on_other_actions_is_refused_and_on_another_range_is_named(tmp_path, capsys):
+    def write(name, scale):
+        steps = np.arange(6.0)[:, None]
+        episode = {"camera": np.zeros((6, 8, 8, 3), "u1"), "action": scale * steps, "action.other": -steps}
+        write_episodes(tmp_path / name, [episode], fps=10)
+        return {"data.root": tmp_path / name}
+
+    fit(tmp_path / "run", (near := write("near", 1)) | {"trainer.max_steps": 1})
+    assert main(arguments(tmp_path / "run", near | {"data.actions": ["action.other"]})) == 2
+    assert "action_features was ['action'] and is ['action.other']" in capsys.readouterr().err
+    fit(tmp_path / "run", write("far", 100))
+    assert "actions lie far outside the policy's range" in capsys.readouterr().err
+
+
+def test_validating_on_other_data_leaves_the_policy_as_it_is(tmp_path):
+    near, far = (builders.write_lerobot(tmp_path / str(first), dtype="image", first=first) for first in (0, 50))
+    options = {"data.root": near, "model.keep_statistics": False, "trainer.default_root_dir": tmp_path / "run"}
+    trainer, model, data = build("policy_quickstart", SMALL | options)
+    trainer.fit(model, datamodule=data)
+    robot, sizes = model.robot, {"height": 16, "width": 16}
+    trainer.validate(model, datamodule=EpisodeDataModule(far, chunk_size=4, **sizes), verbose=False)
+    with pytest.raises(InputError, match="chunk_size was 4 and is 2"):
+        trainer.validate(model, datamodule=EpisodeDataModule(far, chunk_size=2, **sizes))
+    assert model.robot == robot
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
+def test_other_precisions_give_about_the_same_loss(tmp_path, precision):
+    for name in ("32-true", precision):
+        fit(tmp_path / name, {"trainer.precision": name, "trainer.max_steps": 2})
+    assert column(tmp_path / precision, "train/loss") == pytest.approx(
+        column(tmp_path / "32-true", "train/loss"), rel=0.05
+    )
+
+
+def test_a_stop_during_rollouts_is_not_taken_for_their_failure(tmp_path, monkeypatch, capsys):
+    def stop(self, trainer):
+        if any(isinstance(callback, Rollouts) and callback.outset for callback in trainer.callbacks):
+            raise RunError("The data is gone.")
+
+    monkeypatch.setattr(Checkpointer, "stop_if_asked", stop)
+    assert main(arguments(tmp_path, ROLLOUTS)) == 1 and "no rollouts" not in capsys.readouterr().err

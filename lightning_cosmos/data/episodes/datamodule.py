@@ -42,7 +42,7 @@ class EpisodeDataModule(StreamDataModule):
         past_states: Likewise, states.
         batch_size: Samples of one micro-batch on one rank.
         val_fraction: The share of episodes held out, unless the dataset sets some aside itself.
-        max_val_files: The most episodes to hold out.
+        max_val_files: The most episodes to hold out of each dataset.
         max_val_samples: The most steps of them that a validation scores.
         cache: Take the tasks' embeddings from the folder that `cosmos prepare` filled.
         cache_frames: Keep the decoded pictures there too, at 3 bytes a pixel.
@@ -140,6 +140,7 @@ class EpisodeDataModule(StreamDataModule):
             cameras=list(first.cameras),
             state=dict(first.state_widths),
             action_width=sum(first.action_widths.values()),
+            action_features=list(first.action_widths),
             fps=first.fps,
             tasks=commonest_tasks(datasets),
             statistics=statistics_of(datasets),
@@ -184,7 +185,10 @@ class EpisodeDataModule(StreamDataModule):
         aside = [index for index, (_, episode) in enumerate(self._samples.recordings) if episode.is_validation]
         if 0 < len(aside) < len(source):
             return split.choose(source, {"all": aside}, 1, len(aside))
-        return super().choose_held_out(source)
+        recordings, everyone = self._samples.recordings, self._members["all"]
+        # From each dataset, so that no small one is held out whole.
+        members = {str(n): [i for i in everyone if recordings[i][0] is d] for n, d in enumerate(self._samples.datasets)}
+        return split.choose(source, members, self.val_fraction, self.max_val_files)
 
     def samples_of(self, entries: list[int], training: bool) -> Sequence[Step]:
         recordings = self._samples.recordings

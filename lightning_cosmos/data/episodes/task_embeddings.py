@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_cosmos import storage
+from lightning_cosmos import internals, storage
 from lightning_cosmos.contracts import pad_text
 from lightning_cosmos.errors import InputError, explained, require
 
@@ -36,8 +36,8 @@ def _view(values: Tensor, offset: int, size: Any, stride: Any, *_: Any) -> Tenso
 class _TensorUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         stand_ins = {
-            "torch.storage._load_from_bytes": lambda data: _stored_values(data),
-            "torch._utils._rebuild_tensor_v2": lambda *arguments: _view(*arguments),
+            internals.PICKLED_STORAGE: lambda data: _stored_values(data),
+            internals.PICKLED_TENSOR: lambda *arguments: _view(*arguments),
             "collections.OrderedDict": OrderedDict,
         }
         if (wanted := f"{module}.{name}") not in stand_ins:

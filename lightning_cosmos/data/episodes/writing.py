@@ -28,16 +28,17 @@ def write_episodes(folder: storage.Location, episodes: Iterable[Mapping[str, Any
     """
     arrow, parquet = optional_import("pyarrow", "robots"), optional_import("pyarrow.parquet", "robots")
     require(not storage.exists(storage.join(folder, INFO_FILE)), f"{folder} holds a dataset. Choose another folder.")
+    require(0 < (fps := np.asarray(fps).item()) < np.inf, f"fps is {fps}; use a positive number.")
     tasks: dict[str, int] = {}
     listing: list[dict[str, Any]] = []
     statistics, features, total = [], dict[str, Any](), 0
     for number, episode in enumerate(episodes):
         arrays = {name: np.asarray(values) for name, values in episode.items() if name != TASK}
-        lengths = {name: len(values) for name, values in arrays.items()}
-        require(
-            len(set(lengths.values()) - {0}) == 1 and all(lengths.values()), f"Episode {number} has {lengths} steps."
-        )
-        rows, task = np.arange(max(lengths.values())), str(episode.get(TASK, ""))
+        lengths, task = {name: len(a) if a.ndim else 0 for name, a in arrays.items()}, episode.get(TASK, "")
+        is_even = len(set(lengths.values())) == 1 and all(lengths.values())
+        require(is_even, f"Episode {number} has the lengths {lengths}. Give each feature a row for each step.")
+        require(isinstance(task, str), f"The task of episode {number} is {task!r:.60}. Give one text for the episode.")
+        rows = np.arange(max(lengths.values()))
         arrays = {name: a.astype(np.float32) if a.dtype == np.float64 else a for name, a in arrays.items()}
         arrays |= {"timestamp": (rows / fps).astype(np.float32), "frame_index": rows, "index": total + rows}
         arrays |= {"episode_index": 0 * rows + number, "task_index": 0 * rows + tasks.setdefault(task, len(tasks))}
@@ -45,9 +46,10 @@ def write_episodes(folder: storage.Location, episodes: Iterable[Mapping[str, Any
         require(own == (features := features or own), f"Episode {number} has other features or shapes than the first.")
         columns = {name: [*map(_png, a)] if a.ndim == 4 else [*a] if a.ndim == 2 else a for name, a in arrays.items()}
         path = _DATA_PATH.format(episode_chunk=number // _CHUNK, episode_index=number)
-        with storage.open_atomic(storage.join(folder, path)) as file:
-            parquet.write_table(arrow.table(columns), buffer := io.BytesIO())
-            file.write(buffer.getvalue())
+        images = {name: {"_type": "Image"} for name in own if own[name]["dtype"] == "image"}  # for LeRobot's loader
+        table = arrow.table(columns, metadata={"huggingface": json.dumps({"info": {"features": images}})})
+        parquet.write_table(table, buffer := io.BytesIO())
+        storage.write_bytes(storage.join(folder, path), buffer.getvalue())
         listing.append({"episode_index": number, "tasks": [task], "length": len(rows)})
         statistics.append({"episode_index": number, "stats": {name: _statistics(a) for name, a in arrays.items()}})
         total += len(rows)

@@ -62,7 +62,7 @@ class Augmentation(Recorded):
         """Crop, resize and rotation in one bilinear sampling."""
         H, W = x_BCPHW.shape[3:]
         across, down, turn = draws_BK[:, :, None, None].unbind(1)
-        v, u = (torch.arange(n, device=x_BCPHW.device) - (n - 1) / 2 for n in (H, W))  # pixels from the centre
+        v, u = (torch.arange(n, device=x_BCPHW.device).float() - (n - 1) / 2 for n in (H, W))  # pixels from the centre
         cos, sin = (turn * math.radians(self.rotation)).cos(), (turn * math.radians(self.rotation)).sin()
         u, v = cos * u - sin * v[:, None], sin * u + cos * v[:, None]
         (h, w), grid = self.crop_size(H, W), []

@@ -9,6 +9,7 @@ import torch
 from lightning_cosmos import internals
 from lightning_cosmos.errors import InputError, log, require
 from lightning_cosmos.modules.diffusion import DiffusionModule
+from lightning_cosmos.modules.policy.files import PolicyFiles
 from lightning_cosmos.modules.policy.frames import Frames, Scale
 from lightning_cosmos.modules.policy.layout import LossMasks, slots_of
 from lightning_cosmos.modules.policy.tasks import TaskTexts
@@ -27,6 +28,7 @@ class DescribesRobot(DiffusionModule):
     _masks: LossMasks
     _robot: Robot | None = None
     _frames: Frames | None = None
+    _is_borrowed = False  # the robot is still that of `pretrained`
     _is_starting = False  # the checkpoint that is being loaded is that of `init_from`
 
     @property
@@ -49,34 +51,47 @@ class DescribesRobot(DiffusionModule):
     def _predicted(self) -> dict[str, bool]:
         return {"future_state": self.future_state, "future_pictures": self.future_pictures, "value": self.value}
 
+    def adopt(self, files: PolicyFiles) -> None:
+        self.robot, self._is_borrowed = files.robot, True
+        self.texts.learn(files.embeddings if files.has_embeddings_of(self.text_encoder) else {})
+
     def setup(self, stage: str) -> None:
         if isinstance(data := self.trainer.datamodule, HasRobot):  # type: ignore[attr-defined]
-            earlier, self.robot, self.texts.cached = self._robot, data.robot, data.task_embeddings()
-            if earlier is not None and not self._resumes():
+            earlier = None if self._is_borrowed and self._resumes() else self._robot
+            if earlier and stage != "fit":
+                changes = "; ".join(earlier.differences(data.robot))
+                require(not changes, f"This data is not of the policy's robot: {changes}. Use its settings.")
+            else:
+                self.robot = data.robot
                 self._start_from(earlier)
+            self.texts.cached, self._is_borrowed = data.task_embeddings(), False
             require(
                 not data.has_rollouts or self.frames.slots[-1].part != "action",
                 "Rollouts teach the future and the value, and this policy predicts neither. Leave the rollouts out.",
             )
-        self.check_size(1 + (len(self.frames.slots) - 1) * self.tokenizer.temporal, self.robot.height, self.robot.width)
+        self.check_size(1, self.robot.height, self.robot.width)
+        count, most = len(self.frames.slots), self._network.size_limits()[1][0]
+        require(count <= most, f"This policy has {count} frames, and its network takes {most}. Use fewer cameras.")
 
-    def _start_from(self, earlier: Robot) -> None:
+    def _start_from(self, earlier: Robot | None) -> None:
         """The start weights' numbers mean what they did only with their statistics."""
-        own, cpu = self.robot, torch.device("cpu")
-        same_widths = (earlier.action_width, earlier.state_width) == (own.action_width, own.state_width)
+        if earlier is None:
+            return
+        own = self.robot
         if changes := earlier.differences(own):
             log.info(f"This data differs from what the policy trained on: {'; '.join(changes)}.")
-        if not self.keep_statistics or not same_widths or earlier.statistics == own.statistics:
-            return
-        self.robot = dataclasses.replace(own, statistics=earlier.statistics)
-        log.info("Actions and states are normalised with the statistics that the policy trained with.")
+        same_widths = (earlier.action_width, earlier.state_width) == (own.action_width, own.state_width)
+        if self.keep_statistics and same_widths and earlier.statistics != own.statistics:
+            log.info("Actions and states are normalised with the statistics that the policy trained with.")
+            self._keep_statistics_of(earlier, "set --model.keep_statistics false")
+
+    def _keep_statistics_of(self, earlier: Robot, remedy: str) -> None:
         for part in ("actions", "proprio"):
-            ends = torch.tensor([own.statistics[f"{part}_{end}"] for end in ("min", "max")])
-            scale = Scale(earlier, part, cpu)
+            ends = torch.tensor([self.robot.statistics[f"{part}_{end}"] for end in ("min", "max")])
+            scale = Scale(earlier, part, torch.device("cpu"))
             if ((ends - scale.centre).abs() > _FAR_OUTSIDE * scale.half + 1e-4 * (1 + scale.centre.abs())).any():
-                log.warning(
-                    f"this data's {part} lie far outside those. If so meant, set --model.keep_statistics false."
-                )
+                log.warning(f"this data's {part} lie far outside the policy's range. For another robot, {remedy}.")
+        self.robot = dataclasses.replace(self.robot, statistics=earlier.statistics)
 
     def load_start_weights(self) -> None:
         self._is_starting = True
@@ -103,7 +118,10 @@ class DescribesRobot(DiffusionModule):
             f"The checkpoint is of a policy with other frames: {'; '.join(changes)}. Set that back, or start a new run "
             "with --model.init_from.",
         )
-        self.robot = dataclasses.replace(self.robot, statistics=robot.statistics) if trains and self._robot else robot
+        if trains and self._robot:
+            self._keep_statistics_of(robot, "start a new run in another --trainer.default_root_dir")
+        else:
+            self.robot, self._is_borrowed = robot, False
 
     def _text_fingerprint(self) -> str | None:
         return self.text_encoder.fingerprint() if self.text_encoder else None

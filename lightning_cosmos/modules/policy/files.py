@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from lightning.pytorch.cli import instantiate_class
 from torch import Tensor
 
 from lightning_cosmos import storage
@@ -47,6 +48,21 @@ class PolicyFiles(NamedTuple):
     arguments: dict[str, Any]  # of the module, as config
     module_class: str | None = None
     undescribed: Sequence[str] = ()  # arguments that the checkpoint could not record
+    is_nvidias: bool = False
+
+    def part(self, name: str) -> Any:
+        """That argument as an object, if it is of one of our classes: start weights must not import other code."""
+        recipe = self.arguments.get(name) or {}
+        if name == "net" and recipe:
+            recipe = {**recipe, "init_args": {**recipe["init_args"], "meta_init": True}}
+        return instantiate_class((), recipe) if recipe.get("class_path", "").startswith("lightning_cosmos.") else None
+
+    def has_embeddings_of(self, encoder: Any) -> bool:
+        """Whether they are what this encoder would give, wherever it is loaded from."""
+        if encoder is None or not (stored := self.arguments.get("text_encoder")):
+            return True
+        settings = {key: value for key, value in stored["init_args"].items() if key not in ("source", "dtype")}
+        return stored["class_path"].endswith(f".{type(encoder).__name__}") and settings.items() <= vars(encoder).items()
 
 
 def prefix_beside(weights_name: str) -> str:
@@ -95,6 +111,7 @@ def _released(kind: str, weights: str, statistics_file: str, embeddings_file: st
         cameras=settings.pop("cameras"),
         chunk_size=settings.pop("chunk_size"),
         state={"proprio": len(statistics["proprio_min"])},
+        action_features=["actions"],
         action_width=len(statistics["actions_min"]),
         tasks=list(embeddings),
         statistics=statistics,
@@ -102,7 +119,7 @@ def _released(kind: str, weights: str, statistics_file: str, embeddings_file: st
     for name, part in (("tokenizer", "WanTokenizer"), ("text_encoder", "T5TextEncoder")):
         options = {"source": BASE_MODEL, "dtype": "bfloat16"}
         settings[name] = {"class_path": f"lightning_cosmos.networks.{part}", "init_args": options}
-    return PolicyFiles(weights, robot, embeddings, settings)
+    return PolicyFiles(weights, robot, embeddings, settings, is_nvidias=True)
 
 
 def _read_json(file: str) -> Any:

@@ -8,7 +8,7 @@ from lightning_cosmos import contracts
 from lightning_cosmos.contracts import Batch, Mean
 from lightning_cosmos.data.episodes.task_embeddings import read_task_embeddings
 from lightning_cosmos.diffusion import Conditioning, Objective, PolicyEDM
-from lightning_cosmos.errors import InputError, require
+from lightning_cosmos.errors import InputError, listed, log, require
 from lightning_cosmos.modules.inputs import ModelInputs
 from lightning_cosmos.modules.policy.augmentation import DRAWS, Augmentation, uniform_draws
 from lightning_cosmos.modules.policy.description import DescribesRobot
@@ -18,12 +18,15 @@ from lightning_cosmos.modules.policy.tasks import TaskTexts
 from lightning_cosmos.networks.encoders.base import PretrainedEncoder
 from lightning_cosmos.robot import ACTIONS, IS_VALUE_SAMPLE, IS_WORLD_MODEL_SAMPLE
 
+_PARTS = ("net", "tokenizer", "text_encoder")
+
 
 class PolicyModule(DescribesRobot):
     """Trains a robot policy as Cosmos Policy does. It also takes `DiffusionModule`'s arguments.
 
     The state, a chunk of actions, the future and its value are latent frames beside those of the cameras. `pretrained`
-    may be a video model, one of NVIDIA's released policies, or a policy export.
+    may be a video model, one of NVIDIA's released policies, or a policy export. A policy's network, encoders,
+    objective, augmentation and settings for acting are then the defaults.
 
     Args:
         objective: By default `PolicyEDM`.
@@ -40,7 +43,7 @@ class PolicyModule(DescribesRobot):
         task_embeddings: A `t5_embeddings.pkl`, whose instructions then need no text encoder.
         keep_statistics: When starting from a policy of the same widths, normalise as it did, not by the new data.
         execute_steps: Actions of a chunk to carry out before predicting again. By default all.
-        sampler_steps: Sampler steps of one prediction.
+        sampler_steps: Sampler steps of one prediction. By default 5.
         jpeg_quality: When acting, compress pictures as the training data was.
     """
 
@@ -61,19 +64,22 @@ class PolicyModule(DescribesRobot):
         task_embeddings: str | None = None,
         keep_statistics: bool = True,
         execute_steps: int | None = None,
-        sampler_steps: int = 5,
+        sampler_steps: int | None = None,
         jpeg_quality: int | None = None,
         **kwargs: Any,
     ) -> None:
         hidden = (mask_current_state_action_for_value_prediction, mask_future_state_for_qvalue_prediction)
         require(not all(hidden), "With the present, the action and the future all masked, nothing is left. Mask less.")
         require(action_loss_multiplier > 0, f"action_loss_multiplier is {action_loss_multiplier}; use more than 0.")
-        require(sampler_steps >= 1 and (execute_steps is None or execute_steps >= 1), "Steps must be 1 or more.")
+        require(all(n is None or n >= 1 for n in (sampler_steps, execute_steps)), "Steps must be 1 or more.")
         require(jpeg_quality is None or 1 <= jpeg_quality <= 100, f"jpeg_quality is {jpeg_quality}; use 1 to 100.")
         files = open_policy(str(pretrained)) if pretrained else None
-        for name in ("tokenizer", "text_encoder") if files else ():
-            if files and isinstance(encoder := kwargs.get(name), PretrainedEncoder) and encoder.source is None:
-                encoder.source = (files.arguments.get(name) or {}).get("init_args", {}).get("source", BASE_MODEL)
+        if files:  # what is not given is as in that policy
+            objective, augmentation = objective or files.part("objective"), augmentation or files.part("augmentation")
+            kwargs |= {name: files.part(name) for name in _PARTS if kwargs.get(name) is None}
+            for name in ("tokenizer", "text_encoder"):
+                if isinstance(encoder := kwargs[name], PretrainedEncoder) and encoder.source is None:
+                    encoder.source = getattr(files.part(name), "source", BASE_MODEL)
         super().__init__(
             objective=objective or PolicyEDM(),
             conditioning=conditioning or Conditioning(text_dropout=0.0),
@@ -84,16 +90,28 @@ class PolicyModule(DescribesRobot):
         self.augmentation = augmentation or Augmentation()
         self._masks = LossMasks(*hidden, mask_loss_for_action_future_state_prediction, action_loss_multiplier)
         self.keep_statistics = keep_statistics
-        self.execute_steps, self.sampler_steps, self.jpeg_quality = execute_steps, sampler_steps, jpeg_quality
+        earlier = files.arguments if files else {}
+        self.execute_steps = execute_steps or earlier.get("execute_steps")
+        self.sampler_steps = sampler_steps or earlier.get("sampler_steps") or 5
+        self.jpeg_quality = jpeg_quality or earlier.get("jpeg_quality")
         self.texts = TaskTexts(self.text_encoder)
         if files:
-            self.robot = files.robot
-            self.texts.learn(files.embeddings)
+            self.adopt(files)
+            changes = [name for name, now in self._predicted().items() if earlier.get(name, True) != now]
+            changes += ["objective"] * (self.objective != (files.part("objective") or PolicyEDM()))
+            if changes:
+                log.warning(f"{listed(changes)}: not as in the policy that this starts from, so it has to relearn.")
         if task_embeddings:
             self.texts.learn(read_task_embeddings(task_embeddings))
 
+    @property
+    def acts_only(self) -> bool:
+        """Whether a policy sample learns nothing but its action."""
+        return self._masks.one_part_each
+
     def init_args(self) -> dict[str, Any]:
-        return {**super().init_args(), "augmentation": self.augmentation, "task_embeddings": None}
+        own = {name: getattr(self, name) for name in ("augmentation", "execute_steps", "sampler_steps", "jpeg_quality")}
+        return {**super().init_args(), **own, "task_embeddings": None}
 
     def embed(self, captions: str | Sequence[str] | Tensor) -> Tensor:
         if isinstance(captions, Tensor):
@@ -136,6 +154,8 @@ class PolicyModule(DescribesRobot):
         return self.frames.with_tiled_noise(noise) if self._network.reads_slots else noise
 
     def _scores(self, batch: Batch, *arguments: Any) -> dict[str, Any]:
+        if type(self.objective).losses is not Objective.losses:  # it may have no errors for each frame
+            return super()._scores(batch, *arguments)
         *problem, weights_BT = arguments
         errors, tables = self.objective.errors(*problem), self.frames.tables
         shares_GBT = tables.metric_shares[:, self._kinds(batch)]

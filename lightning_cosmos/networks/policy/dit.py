@@ -76,7 +76,7 @@ class PolicyDiT(Network):
         with torch.device("meta"):
             self.stem = Stem(channels, stem_channels, stem_blocks, keypoints, grid, width)
             self.vector_in = nn.Linear(max_vector_width, width)
-            self.patch_in = nn.Linear(channels * patch_size**2, width)
+            self.patch_in = nn.Linear(2 * channels * patch_size**2, width)
             self.positions = nn.Parameter(torch.empty(max_tokens, width))
             self.given_mark = nn.Parameter(torch.empty(1, width))
             self.time_embed = TimeEmbedding(width)
@@ -138,7 +138,8 @@ class PolicyDiT(Network):
     def _predictions(
         self, frames: Sequence[Tensor], slots: Sequence[Slot], timestep_BT: Tensor, text_BLE: Tensor, given_BT: Tensor
     ) -> list[Tensor]:
-        tokens = self._tokens(frames, slots)
+        present = {slot.camera: frame for frame, slot in zip(frames, slots, strict=True) if slot.part == "picture"}
+        tokens = self._tokens(frames, slots, present, self.positions.dtype)
         counts = [part.shape[1] for part in tokens]
         require(sum(counts) <= len(self.positions), f"A sample has {sum(counts)} tokens. Raise the net's max_tokens.")
         given_BS = torch.cat([given[:, None].expand(-1, n) for given, n in zip(given_BT.T, counts, strict=True)], 1)
@@ -149,42 +150,51 @@ class PolicyDiT(Network):
         text, lengths = text_BLE.to(x.dtype), text_lengths(text_BLE)
         # What the robot sees and is told also modulates every block, as in Diffusion Policy's U-Net.
         seen = x[:, : sum(counts[: [slot.part for slot in slots].index("action")])]
-        words = self.from_text(text.sum(1) / lengths.clamp(min=1)[:, None].sqrt())
-        time = (time + self.summary(self.per_token(seen).mean(1) + words)[:, None]).to(shared.dtype)
+        words = self.from_text(text.sum(1) / lengths.clamp(min=1)[:, None].sqrt().to(x.dtype))
+        modulator = (time + self.summary(self.per_token(seen).mean(1) + words)[:, None]).to(shared.dtype)
         no_rotation = torch.eye(2, 1, device=x.device).expand(sum(counts), 2, self.head_dim // 2).contiguous()
-        x = self.run_blocks(x[:, None], text, lengths, time, shared, no_rotation)
-        outputs = add_and_modulate(x, *self.norm_out(time, shared))[1][:, 0].split(counts, 1)
-        return self._frames(outputs, frames, slots, time)
+        x = self.run_blocks(x[:, None], text, lengths, modulator, shared, no_rotation)
+        outputs = add_and_modulate(x, *self.norm_out(modulator, shared))[1][:, 0].split(counts, 1)
+        return self._frames(outputs, frames, slots, present, time)
 
-    def _tokens(self, frames: Sequence[Tensor], slots: Sequence[Slot]) -> list[Tensor]:
+    def _tokens(
+        self, frames: Sequence[Tensor], slots: Sequence[Slot], present: dict[str, Tensor], dtype: torch.dtype
+    ) -> list[Tensor]:
         pictures = [frame for frame, slot in zip(frames, slots, strict=True) if slot.part == "picture"]
-        features = self.stem(torch.cat(pictures))
+        features = self.stem(torch.cat(pictures).to(dtype))
         seen, tokens = iter(features.chunk(len(pictures))), []
         for frame, slot in zip(frames, slots, strict=True):
             if slot.numbers:
-                tokens.append(
-                    self.vector_in(F.pad(read_back(frame, slot), (0, self.vector_in.in_features - slot.width)))
-                )
+                rows = F.pad(read_back(frame, slot), (0, self.vector_in.in_features - slot.width))
+                tokens.append(self.vector_in(rows.to(dtype)))
             elif slot.part == "future_picture":
-                tokens.append(self.patch_in(F.pixel_unshuffle(frame, self.patch_size).flatten(2).mT))
+                both = torch.cat([frame, present[slot.camera]], 1).to(dtype)
+                tokens.append(self.patch_in(F.pixel_unshuffle(both, self.patch_size).flatten(2).mT))
             else:
                 tokens.append(next(seen) if slot.part == "picture" else features[: len(frame), :0])
         return tokens
 
     def _frames(
-        self, outputs: Sequence[Tensor], frames: Sequence[Tensor], slots: Sequence[Slot], time_B1D: Tensor
+        self,
+        outputs: Sequence[Tensor],
+        frames: Sequence[Tensor],
+        slots: Sequence[Slot],
+        present: dict[str, Tensor],
+        time_B1D: Tensor,
     ) -> list[Tensor]:
-        # A token is narrower than its patch, so the noise that it must cancel reaches the output past the blocks.
+        # A token is narrower than its patch. So it gives only the change from the present picture, and the noise that
+        # must be cancelled reaches the output past the blocks.
         log_gain, kept = self.picture_gains(time_B1D).to(frames[0].dtype).view(-1, 2, 1, 1, 1).unbind(1)
         # DDP and FSDP want a gradient for every weight, also where there are no future pictures.
-        zero = 0 * (self.patch_out(self.patch_in(frames[0].new_zeros(self.patch_in.in_features))).sum() + kept)
+        zero = 0 * (self.patch_out(self.patch_in(time_B1D.new_zeros(self.patch_in.in_features))).sum() + kept)
         results = []
         for output, frame, slot in zip(outputs, frames, slots, strict=True):
             if slot.numbers:
                 results.append(tiled(self.vector_out(output)[..., : slot.width] + zero[:, 0], frame))
             elif slot.part == "future_picture":
                 patches = self.patch_out(output).mT.unflatten(2, (frame.shape[2] // self.patch_size, -1))
-                results.append(log_gain.exp() * (F.pixel_shuffle(patches, self.patch_size) - kept * frame))
+                future = present[slot.camera] + F.pixel_shuffle(patches, self.patch_size)
+                results.append(log_gain.exp() * (future - kept * frame))
             else:
                 results.append(torch.zeros_like(frame))
         return results
@@ -193,7 +203,7 @@ class PolicyDiT(Network):
         (_, C, T, H, W), widest = x_BCTHW.shape, max((slot.width for slot in slots), default=0)
         require(len(slots) == T, "PolicyDiT is a network for PolicyModule. For video, use CosmosDiT.")
         needed = {
-            "channels": (C, C * self.patch_size**2 == self.patch_in.in_features),
+            "channels": (C, C * self.patch_size**2 == self.patch_out.out_features),
             "text_embed_dim": (text_BLE.shape[-1], text_BLE.shape[-1] == self.text_width),
             "max_vector_width": (widest, widest <= self.vector_in.in_features),
         }

@@ -42,10 +42,10 @@ class Stem(nn.Module):
         tokens = []
         if self.heatmaps is not None and self.from_keypoints is not None:
             heat = self.heatmaps(features)
-            chances = heat.flatten(2).softmax(-1, dtype=pictures_BCHW.dtype).view(heat.shape)
+            chances = heat.flatten(2).softmax(-1, dtype=torch.float32).view(heat.shape)
             axes = [(chances.sum(other), heat.shape[5 - other]) for other in (2, 3)]
             places = [(along * torch.linspace(-3, 3, size, device=heat.device)).sum(-1) for along, size in axes]
-            tokens.append(self.from_keypoints(torch.cat(places, -1))[:, None])
+            tokens.append(self.from_keypoints(torch.cat(places, -1).to(pictures_BCHW.dtype))[:, None])
         if self.from_grid is not None:
             tokens.append(self.from_grid(F.adaptive_avg_pool2d(features, self.grid).flatten(2).mT))
         return torch.cat(tokens, 1)

@@ -168,3 +168,20 @@ def test_an_episode_that_goes_bad_gives_way_and_a_lost_dataset_stops_the_run(tmp
     shutil.rmtree(root)
     with pytest.raises(RunError, match="is gone"):
         samples(data)
+
+
+def test_no_dataset_is_held_out_whole(tmp_path):
+    roots = [
+        builders.write_lerobot(tmp_path / str(n), [4] * count, dtype="image") for n, count in enumerate((4, 1, 1, 1))
+    ]
+    assert [":" in name for name in opened(roots, val_fraction=0.5).held_out] == [False, False]
+
+
+@pytest.mark.parametrize(
+    "change, fps, message",
+    [({"next.success": True}, 10, "a row for each step"), ({"task": ["a", "a"]}, 10, "one text"), ({}, 0, "fps is 0")],
+)
+def test_the_writer_checks_before_it_writes(tmp_path, change, fps, message):
+    with pytest.raises(InputError, match=message):
+        write_episodes(tmp_path, [{"action": np.ones((2, 1))} | change], fps=fps)
+    assert not list(tmp_path.iterdir())
