@@ -98,8 +98,14 @@ class Meta:
                 if start is None:
                     start = used[path] / self.fps
                     if used[path]:
+                        require(
+                            number == used[f"after {path}"],
+                            f"episodes before number {number} are missing, and without from_timestamp nothing tells "
+                            f"whether {path} still has their frames; restore that column in meta/episodes",
+                        )
                         self._warn("episodes have no from_timestamp, so they are taken to follow each other in a video")
                     used[path] += _whole(row["length"])
+                    used[f"after {path}"] = number + 1
                 span = Span(float(start), float(start + _whole(row["length"]) / self.fps if end is None else end))
             videos[camera] = (path, span)
         first, *others = [tasks] if isinstance(tasks, str) else tasks

@@ -332,3 +332,10 @@ def test_rows_of_another_episode_or_task(tmp_path):
     shutil.copy(root / TABLE.replace("1.p", "0.p"), root / TABLE)
     ((name, reason),) = open_dataset(root).skipped
     assert name == "episode_000001" and "holds the rows of episode 0" in reason
+
+
+def test_a_gap_among_episodes_without_timestamps_is_refused(tmp_path):
+    table = pq.read_table(file := write_lerobot(tmp_path, version="v3.0") / EPISODES).take([0, 2])
+    pq.write_table(table.drop_columns([name for name in table.column_names if "timestamp" in name]), file)
+    with pytest.raises(InputError, match="episodes before number 2 are missing"):
+        open_dataset(tmp_path)
