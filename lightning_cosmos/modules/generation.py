@@ -1,19 +1,19 @@
 """The one sampling path: from prompts, from a batch, or from any mask of given frames."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_cosmos.contracts import Batch, derive_seed
 from lightning_cosmos.diffusion import Conditioning, Objective
-from lightning_cosmos.diffusion.objective import bind, guided
 from lightning_cosmos.errors import require
-from lightning_cosmos.modules.inputs import BatchInputs, ModelInputs
+from lightning_cosmos.modules.inference import Inference, Precision
+from lightning_cosmos.modules.inputs import ModelInputs
 
 
-class Generation(BatchInputs):
+class Generation(Inference):
     objective: Objective
     conditioning: Conditioning
 
@@ -24,6 +24,10 @@ class Generation(BatchInputs):
         require(None not in size, "The size of the training clips is not known. Give num_frames, height and width.")
         self.check_size(*size)
         return size
+
+    def sampling_options(self) -> dict[str, Any]:
+        """The arguments of `generate` that `cosmos sample` uses unless it is given others."""
+        return {"guidance": None}
 
     @torch.no_grad()
     def generate(
@@ -39,7 +43,9 @@ class Generation(BatchInputs):
         guidance: float | None = 0.0,
         seed: int = 0,
         extra_inputs: Mapping[str, Any] | None = None,
-        dtype: Literal["float32", "bfloat16", "float16"] | None = None,
+        dtype: Precision | None = None,
+        compile: bool | None = None,
+        progress: bool = True,
     ) -> Tensor:
         """Generate uint8 clips (B, 3, T, H, W), by default of the size that it trained on.
 
@@ -55,6 +61,8 @@ class Generation(BatchInputs):
             seed: Clip i has the same noise for the same seed.
             extra_inputs: Keyword arguments for the network, each an array with B rows or one.
             dtype: The network's precision. By default that of an enclosing autocast, else bfloat16 on a GPU.
+            compile: Compile the network's blocks. By default only for a call that is long enough to repay it.
+            progress: Show a progress bar, in a terminal or a notebook.
         """
         if self._placed_by is None:
             self.configure_model()
@@ -75,7 +83,7 @@ class Generation(BatchInputs):
             latents[:, :, : start.shape[2]], given_BT[:, : start.shape[2]] = start, True
         extra = {name: _rows(name, value, text) for name, value in (extra_inputs or {}).items()}
         negative = None if negative_prompt is None else self.embed(negative_prompt)
-        with precision(self.device, dtype):
+        with self.inference(dtype, compile, progress):
             inputs = ModelInputs(latents, text, given_BT, extra=extra)
             return self.tokenizer.decode(self.generate_latents(inputs, steps, guidance, seed, negative))
 
@@ -110,22 +118,13 @@ class Generation(BatchInputs):
         given_BT = torch.zeros_like(latents[:, 0, :, 0, 0], dtype=torch.bool) if given_BT is None else given_BT
         guidance = (7.0 if self.tokenizer.spatial > 1 else 1.0) if guidance is None else guidance
         negative = self._no_text(text).expand_as(text) if negative is None else negative.expand(len(text), -1, -1)
-        conditional, unconditional = (bind(self.net, each, given_BT, extra) for each in (text, negative.contiguous()))
-        net = guided(conditional, unconditional, guidance)
         places = [(each, 0) for each in seed] if isinstance(seed, Sequence) else [(seed, i) for i in range(len(text))]
         noise = self._normals([derive_seed("sample", *place) for place in places], latents[0].numel())
-        return self.objective.sample(net, self._shaped_noise(noise, latents), latents, given_BT, steps)
+        with self._sampler_net(ModelInputs(latents, text, given_BT, extra=extra), negative, guidance, steps) as net:
+            return self.objective.sample(net, self._shaped_noise(noise, latents), latents, given_BT, steps)
 
 
 def _rows(name: str, value: Any, text: Tensor) -> Tensor:
     rows = torch.as_tensor(value, device=text.device)
     require(rows.shape[:1] in ((1,), (len(text),)), f"{name} is {tuple(rows.shape)}; give it a row for each prompt.")
     return (rows.float() if rows.dtype == torch.float64 else rows).expand(len(text), *rows.shape[1:])
-
-
-def precision(device: torch.device, dtype: str | None) -> torch.autocast:
-    require(dtype in (None, "float32", "bfloat16", "float16"), f"dtype is {dtype!r}; use float32, bfloat16 or float16.")
-    if dtype is None and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type)
-    dtype = dtype or ("bfloat16" if device.type == "cuda" else "float32")
-    return torch.autocast(device.type, torch.float16 if dtype == "float16" else torch.bfloat16, dtype != "float32")

@@ -3,10 +3,11 @@
 from lightning_cosmos import _answer_for
 from lightning_cosmos.networks.encoders.text import HashTextEncoder, T5TextEncoder, TextEncoder
 from lightning_cosmos.networks.encoders.tokenizers import PixelTokenizer, Tokenizer, WanTokenizer
-from lightning_cosmos.networks.lora import LoRA, Projection
+from lightning_cosmos.networks.lora import LoRA
 from lightning_cosmos.networks.network import Network
 from lightning_cosmos.networks.policy.dit import PolicyDiT
 from lightning_cosmos.networks.predict.dit import CosmosDiT
+from lightning_cosmos.networks.projection import Projection
 
 __all__ = ["CosmosDiT", "LoRA", "Network", "PolicyDiT", "Projection"]
 __all__ += ["HashTextEncoder", "PixelTokenizer", "T5TextEncoder", "TextEncoder", "Tokenizer", "WanTokenizer"]

@@ -7,7 +7,7 @@ from torch import Tensor
 from lightning_cosmos.contracts import Batch, derive_seed
 from lightning_cosmos.errors import RunError, log, require
 from lightning_cosmos.modules import PolicyModule
-from lightning_cosmos.modules.generation import precision
+from lightning_cosmos.modules.inference import precision
 from lightning_cosmos.modules.policy.layout import POLICY, VALUE_FUNCTION, WORLD_MODEL
 from lightning_cosmos.robots.observations import Observation, as_batch, lacks_history
 

@@ -66,7 +66,7 @@ def sample_run(
     negative = _text(module, negative_prompt, negative_embedding, length)
     if module.text_encoder is not None:
         module.text_encoder.unload()  # T5-11B would take 10 GB from the sampler and the decoder
-    clips = module.generate(text, negative_prompt=negative, **{"guidance": None, **options})
+    clips = module.generate(text, negative_prompt=negative, **module.sampling_options() | options)
     suffix = suffix or (".png" if size[0] == 1 else ".mp4")
     out = out or next(name for n in itertools.count() if not os.path.exists(name := f"sample-{n}{suffix}"))
     frames = clips[0].permute(1, 2, 3, 0).cpu().numpy()

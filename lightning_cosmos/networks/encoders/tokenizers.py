@@ -65,7 +65,10 @@ class WanTokenizer(PretrainedEncoder, Tokenizer):
 
     def _load(self, source: str) -> tuple[Any, dict[str, Any]]:
         folder, config = self._config(sources.locate(source, "vae"), "vae")
-        is_wan = config.get("_class_name") == "AutoencoderKLWan" and config.get("z_dim") == self.channels
+        is_wan = (
+            config.get("_class_name") in ("AutoencoderKLWan", "AutoencoderKLQwenImage")
+            and config.get("z_dim") == self.channels
+        )
         require(is_wan, f"{source} holds another model than the Wan2.1 VAE. Give that in --model.tokenizer.source.")
         return optional_import("diffusers").AutoencoderKLWan.from_pretrained(
             folder, torch_dtype=getattr(torch, self.dtype), **self._loading_options(folder)

@@ -18,8 +18,8 @@ from lightning_cosmos.networks.fast.block_graphs import BlockGraphs
 from lightning_cosmos.networks.fast.blocks import BlockForward, Recompute
 from lightning_cosmos.networks.fast.matrices import StackedBlock
 from lightning_cosmos.networks.fast.working_weights import WorkingWeights
-from lightning_cosmos.networks.lora import Projection
 from lightning_cosmos.networks.network import Network
+from lightning_cosmos.networks.projection import Projection
 from lightning_cosmos.parallel import sharding
 
 _RESTLESS_STEPS = 4  # recording takes longer than several steps

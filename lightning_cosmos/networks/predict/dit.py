@@ -43,6 +43,7 @@ class CosmosDiT(Network):
         meta_init: Allocate no weights yet. A `CosmosModule` then makes them on each rank's device, after sharding.
     """
 
+    text_is_projected = False  # then it also takes text that has been through `crossattn_proj`
     _rope_is_chosen = True  # by the user, and not by `from_pretrained`
     _rope_unknown_in: str | None = None  # the source that does not tell it, until something else does
 
@@ -210,7 +211,9 @@ class CosmosDiT(Network):
 
         time, shared = self.time_embed(timestep.reshape(B, -1).expand(B, T))
         rope = rope_table((T, rows, columns), self.config["attention_head_dim"], self.config["rope_scale"], x.device)
-        text = text_BLE.to(x.dtype) if self.crossattn_proj is None else self.crossattn_proj(text_BLE.to(x.dtype))
+        text = text_BLE.to(x.dtype)
+        if self.crossattn_proj is not None and text.shape[-1] == self.config["crossattn_proj_in_channels"]:
+            text = self.crossattn_proj(text)
         final_modulation = self.norm_out(time, shared)
         x = self.run_blocks(x, text, text_lengths(text), time, shared, rope)
         x = self.proj_out(add_and_modulate(x, *final_modulation)[1])
@@ -226,7 +229,8 @@ class CosmosDiT(Network):
             f"tokenizer that it was made for, or for a new one set in_channels {C + 1} and out_channels {C}.",
         )
         require(
-            text_BLE.shape[-1] == text_width,
+            text_BLE.shape[-1] == text_width
+            or (self.text_is_projected and text_BLE.shape[-1] == config["text_embed_dim"]),
             f"The text embeddings are {text_BLE.shape[-1]} wide, and the network takes {text_width}. Use the text "
             "encoder or the embeddings that it was made for, or for a new one set text_embed_dim.",
         )

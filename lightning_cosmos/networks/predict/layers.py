@@ -17,7 +17,7 @@ from lightning_cosmos.kernels.gelu import gelu
 from lightning_cosmos.kernels.head_norm import normalise_heads
 from lightning_cosmos.kernels.modulation import add_and_modulate, add_gated
 from lightning_cosmos.networks.fast.matrices import Matrix, StackedBlock, in_float8, matrix_of
-from lightning_cosmos.networks.lora import Projection, any_wrapped, project
+from lightning_cosmos.networks.projection import Projection, any_wrapped, project
 
 
 def rope_table(grid: tuple[int, ...], head_dim: int, scale: tuple[float, ...], device: torch.device) -> Tensor:
