@@ -29,6 +29,11 @@ class Generation(Inference):
         """The arguments of `generate` that `cosmos sample` uses unless it is given others."""
         return {"guidance": None}
 
+    def standing_captions(self) -> list[str]:
+        """The captions that sampling needs besides the prompts. A latent cache holds their embeddings too."""
+        negative = self.sampling_options().get("negative_prompt")
+        return [negative] if isinstance(negative, str) else []
+
     @torch.no_grad()
     def generate(
         self,
