@@ -1,6 +1,7 @@
 """The one training step."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,10 @@ from lightning_cosmos.diffusion import Conditioning, Objective, RectifiedFlow
 from lightning_cosmos.diffusion.conditioning import CONDITION_DRAWS
 from lightning_cosmos.diffusion.objective import DRAWS, bind
 from lightning_cosmos.errors import require
+from lightning_cosmos.evaluation.keys import LEVEL_COUNT
+from lightning_cosmos.modules.fixed_levels import at_fixed_levels
 from lightning_cosmos.modules.generation import Generation
+from lightning_cosmos.modules.inputs import ModelInputs
 from lightning_cosmos.networks import CosmosDiT, LoRA, PixelTokenizer, TextEncoder, Tokenizer
 from lightning_cosmos.networks.encoders.base import PretrainedEncoder
 
@@ -33,6 +37,7 @@ class DiffusionModule(Generation):
         lora: Train adapters only, and any parts of `net` that `pretrained` lacks.
         cuda_graphs: Replay the blocks as CUDA graphs where that is possible. It pays on short clips and on images.
         extra_inputs: Keys of the batch, such as a camera pose, that the network gets as keyword arguments.
+        val_noise_levels: Validate each sample at so many fixed noise levels. By default at one random level.
     """
 
     def __init__(
@@ -50,10 +55,13 @@ class DiffusionModule(Generation):
         lora: LoRA | None = None,
         cuda_graphs: bool = False,
         extra_inputs: list[str] | None = None,
+        val_noise_levels: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         require(net is not None or pretrained, "The model needs `net` or `pretrained` (--model.pretrained PATH_OR_ID).")
+        require((val_noise_levels or 0) >= 0, f"model.val_noise_levels is {val_noise_levels}; use 1 or more, or null.")
+        self.val_noise_levels = val_noise_levels
         self.objective = objective or RectifiedFlow()
         self.tokenizer = tokenizer or PixelTokenizer()
         self.text_encoder = text_encoder
@@ -84,10 +92,18 @@ class DiffusionModule(Generation):
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         """Noise the batch's latents, and score the network's prediction. All randomness is the samples' own."""
-        latents, text, given_BT, weights_BT, extra = self.model_inputs(batch)
+        inputs = self.model_inputs(batch)
+        size, problem = len(inputs.latents), partial(self._problem, inputs)
+        if levels := batch.get(LEVEL_COUNT, None if self.training else self.val_noise_levels):
+            return at_fixed_levels(batch, size, levels, self.objective, problem, self._scores)
+        return self._scores(batch, *problem(self._seeds(batch, size)))
+
+    def _problem(self, inputs: ModelInputs, seeds: Sequence[int]) -> tuple[Any, ...]:
+        """The arguments of `Objective.losses`."""
+        latents, text, given_BT, weights_BT, extra = inputs
         B, _, T = latents.shape[:3]
         sizes = [DRAWS, CONDITION_DRAWS, latents[0].numel()]
-        normals = self._normals(self._seeds(batch, B), sum(sizes)).to(latents.dtype)
+        normals = self._normals(seeds, sum(sizes)).to(latents.dtype)
         for_level, for_conditions, noise = normals.split(sizes, dim=1)
         if given_BT is None:
             given_BT = self.conditioning.given_frames(for_conditions, T)
@@ -96,7 +112,7 @@ class DiffusionModule(Generation):
         sigma_BT = self.objective.noise_levels(for_level, T)[:, None].expand(B, T)
         weights = () if weights_BT is None else (weights_BT,)  # an objective's own `losses` may take none
         net = bind(self.net, text, given_BT, extra)
-        return self._scores(batch, net, latents, self._shaped_noise(noise, latents), sigma_BT, given_BT, *weights)
+        return net, latents, self._shaped_noise(noise, latents), sigma_BT, given_BT, *weights
 
     def _scores(self, batch: Batch, *arguments: Any) -> dict[str, Any]:
         return self.objective.losses(*arguments)

@@ -1,0 +1,1 @@
+"""Scores for held-out clips and actions. It knows no model."""
