@@ -18,7 +18,10 @@ def by_bucket(source: SampleSource, always: Iterable[str]) -> Buckets:
     return dict(sorted(members.items()))
 
 
-def choose(source: SampleSource, members: Buckets, fraction: float, most: int) -> HeldOut:
+def choose(source: SampleSource, members: Buckets, fraction: float, most: int, seed: int | None = None) -> HeldOut:
+    """The first few of each bucket, in an order that a `seed` other than 0 shuffles."""
+    if seed:
+        members = {b: sorted(them, key=lambda i: derive_seed(seed, source.name(i))) for b, them in members.items()}
     firsts = (bucket[: min(int(len(bucket) * fraction), most)] for bucket in members.values())
     return {source.name(index): _content(source, index) for bucket in firsts for index in bucket}
 

@@ -32,6 +32,8 @@ class StreamDataModule(LightningDataModule):
         num_workers: Loader processes on each rank.
         max_failed_fraction: The run stops when more than this share of the samples, and more than one, fail.
         seed: Seed of the order and of all noise. By default that of `seed_everything`, or 0.
+        val_seed: Seed of validation: which samples a new run holds out, and their windows and noise. By default the
+            windows and the noise follow `seed`, so runs with different seeds cannot be compared.
     """
 
     _buckets: tuple[str, ...] = ()  # that are listed even when they are empty
@@ -48,6 +50,7 @@ class StreamDataModule(LightningDataModule):
         num_workers: int = 0,
         max_failed_fraction: float = 0.1,
         seed: int | None = None,
+        val_seed: int | None = None,
     ) -> None:
         super().__init__()
         require(batch_size >= 1, f"data.batch_size is {batch_size}; use 1 or more.")
@@ -60,6 +63,8 @@ class StreamDataModule(LightningDataModule):
         self.num_workers = num_workers
         self.max_failed_fraction = max_failed_fraction
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
+        self.val_seed = val_seed
+        self._val_source: SampleSource | None = None
         self.train_entries: dict[str, list[Any]] = {}  # the samples of each bucket
         self.val_entries: dict[str, list[Any]] = {}
         self.held_out: split.HeldOut = {}  # by name, with those that are gone for now
@@ -73,6 +78,10 @@ class StreamDataModule(LightningDataModule):
             raise InputError("There are no samples. Give the data module a SampleSource that has some.")
         return self._source
 
+    def open_val_source(self) -> SampleSource | None:
+        """Samples for validation alone, if there are any. Nothing is then held out. Called after `open_source`."""
+        return None
+
     def bucket_shares(self, sizes: dict[str, int]) -> dict[str, Fraction]:
         """Each bucket's share of the optimizer steps. By default its share of the training samples."""
         return {bucket: Fraction(size, sum(sizes.values())) for bucket, size in sizes.items()}
@@ -82,7 +91,7 @@ class StreamDataModule(LightningDataModule):
         return entries
 
     def choose_held_out(self, source: SampleSource) -> split.HeldOut:
-        return split.choose(source, self._members, self.val_fraction, self.max_val_files)
+        return split.choose(source, self._members, self.val_fraction, self.max_val_files, self.val_seed)
 
     @functools.cached_property
     def clip_size(self) -> tuple[int, ...] | None:
@@ -93,12 +102,12 @@ class StreamDataModule(LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         source = self._source = self.open_source()
-        self._members = split.by_bucket(source, self._buckets)
+        self._members, self._val_source = split.by_bucket(source, self._buckets), self.open_val_source()
         if self._stream and self.trainer and self.trainer.global_step:  # the same run goes on in this process
             self._hold_out(split.follow(source, self.held_out))
         else:
             self._chosen_by = [self.val_fraction, self.max_val_files]
-            self._hold_out(self.choose_held_out(source))
+            self._hold_out({} if self._val_source else self.choose_held_out(source))
         self._say(f"Data: {self._split_summary()}")
 
     def _hold_out(self, held: split.HeldOut) -> None:
@@ -108,7 +117,9 @@ class StreamDataModule(LightningDataModule):
         self.train_entries = {b: [i for i in members[b] if source.name(i) not in held] for b in members}
         self.val_entries = {b: [i for i in members[b] if source.name(i) in held] for b in members}
         self._held_count = sum(map(len, self.val_entries.values()))
-        if not self._held_count:
+        if self._val_source:
+            self.val_entries = split.by_bucket(self._val_source, self._buckets)
+        elif not self._held_count:
             self.val_entries = {bucket: members[bucket][: self.max_val_files] for bucket in members}
         lines = [f"{source.name(i)}\0{source.version(i)}" for bucket in self.train_entries.values() for i in bucket]
         digest = hashlib.sha256("\n".join(lines).encode(errors="replace")).hexdigest()
@@ -118,6 +129,8 @@ class StreamDataModule(LightningDataModule):
         count = self._held_count
         unsplit = f"none held out, so validation uses training {self._noun}"
         validation = f"{count} held out for validation" if count else unsplit
+        if self._val_source:
+            validation = f"{len(self._val_source)} of its own for validation"
         return f"{self._summary()} to train on; {validation}"
 
     def _summary(self) -> str:
@@ -127,10 +140,12 @@ class StreamDataModule(LightningDataModule):
         if self.trainer is None or self.trainer.is_global_zero:
             (log.warning if warn else log.info)(message)
 
-    def _batches(self, buckets: dict[str, list[Any]], training: bool = False) -> BatchLoader:
+    def _batches(self, buckets: dict[str, list[Any]], training: bool = False, apart: bool = False) -> BatchLoader:
+        """`apart` says that the entries are those of the validation source, if there is one."""
         if self._source is None or not self.train_entries:
             raise InputError("Call setup() first; a Trainer does it for you.")
-        return BatchLoader(self._source, {b: self.samples_of(entries, training) for b, entries in buckets.items()})
+        source = self._val_source if apart and self._val_source else self._source
+        return BatchLoader(source, {b: self.samples_of(entries, training) for b, entries in buckets.items()})
 
     def _loader(self, dataset: Any, workers: int, ahead: int = 1, **options: Any) -> DataLoader:
         pin = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
@@ -170,9 +185,10 @@ class StreamDataModule(LightningDataModule):
         return self._loader(TrainingBatches(loader, self._stream, rank), self.num_workers, accumulation)
 
     def val_dataloader(self) -> DataLoader:
-        loader, requests, (rank, ranks) = self._batches(self.val_entries), [], data_rank(self.trainer)
+        loader, requests, (rank, ranks) = self._batches(self.val_entries, apart=True), [], data_rank(self.trainer)
+        seed = self.seed if self.val_seed is None else self.val_seed
         for bucket, members in reversed(list(loader.buckets.items())):
-            draws = [Draw(n, derive_seed(self.seed, "val", loader.source.name(i))) for n, i in enumerate(members)]
+            draws = [Draw(n, derive_seed(seed, "val", loader.source.name(i))) for n, i in enumerate(members)]
             requests += [Request(bucket, draws[n : n + self.batch_size]) for n in range(0, len(draws), self.batch_size)]
         if requests:  # a sharded model needs every rank in every forward pass
             requests += [requests[-1]._replace(is_filler=True)] * (-len(requests) % ranks)
@@ -182,8 +198,9 @@ class StreamDataModule(LightningDataModule):
     def preview_batch(self, count: int) -> dict[str, Any]:
         """The same few samples every time, of the bucket whose name is last: `video` rather than `image`."""
         bucket = max((name for name, members in self.train_entries.items() if members), default="")
-        members = [*self.val_entries.get(bucket, ()), *self.train_entries.get(bucket, ())]
-        loader = self._batches({bucket: members})
+        unseen = self.val_entries.get(bucket, [])
+        members = unseen if unseen and self._val_source else [*unseen, *self.train_entries.get(bucket, ())]
+        loader = self._batches({bucket: members}, apart=bool(unseen))
         return loader.load(Request(bucket, [Draw(n, n) for n in range(min(count, len(loader.buckets[bucket])))]))
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
@@ -239,7 +256,7 @@ class StreamDataModule(LightningDataModule):
                 self._say(f"The run keeps its held-out set: {self._split_summary()}")
             if not same_options:
                 self._say("data.val_fraction and data.max_val_files apply to new runs only.", warn=True)
-        elif is_known or not stored:
+        elif (is_known or not stored) and not self._val_source:
             scored = [self._source.name(index) for bucket in self.val_entries.values() for index in bucket]
             if seen := [printable(name) for name in scored if name not in held]:
                 count = f"{len(seen)} of the {len(scored)} files to score, such as {seen[0]}"

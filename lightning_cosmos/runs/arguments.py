@@ -50,7 +50,7 @@ def _of_the_run_in(run: str, stored: Mapping[str, Any]) -> list[str]:
     if not storage.is_local(run) or not run.endswith(named):
         return options
     started_in = run.removesuffix(named)
-    for key in ("data.root", "data.cache"):
+    for key in ("data.root", "data.val_root", "data.cache"):
         path = stored.get(key, "null")
         if (
             isinstance(path, str)

@@ -118,7 +118,9 @@ def prepare_run(args: Sequence[str], shard: int | None, num_shards: int | None, 
         raise InputError("There is no data. Give a folder of clips or images: --data.root DIR")
     if data.root is None:
         write_world(folder, data.demo_files, data.settings.num_frames)
-    entries = data.index(folder)
+    folders = [(folder, data.training_index(folder))]
+    folders += [] if data.val_root is None else [(data.val_root, data.index(data.val_root))]
     frames, *size = data.clip_size
-    model.check_size(frames if any(entry.kind == "video" for entry in entries) else 1, *size)
-    data.latent_cache(model).prepare(folder, entries, model, place, (shard, num_shards), data.num_workers)
+    model.check_size(frames if any(entry.kind == "video" for _, entries in folders for entry in entries) else 1, *size)
+    captions = model.standing_captions()
+    data.latent_cache(model).prepare(folders, captions, model, place, (shard, num_shards), data.num_workers)

@@ -127,7 +127,7 @@ def test_a_file_that_does_not_decode_is_left_out_by_name(project, monkeypatch, c
 
     monkeypatch.setattr(FileSamples, "pixels", failing)
     project.prepare()
-    assert "skipping videos/long.mp4: is damaged" in caplog.text
+    assert "videos/long.mp4: is damaged" in caplog.text
     cache = project.cached()
     assert [entry.path for entry in cache.usable(cache.read_manifest())] == ["images/cat.png", "videos/short.mp4"]
     assert "could not read: videos/long.mp4" in caplog.text

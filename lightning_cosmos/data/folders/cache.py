@@ -1,6 +1,6 @@
 """What a folder's entries are called in a cache, and filling it with those that it lacks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -29,6 +29,7 @@ class LatentCache(TensorCache):
         super().__init__(folder, options)
         # One for each length, since the length decides which clips are long enough.
         self._file_list = f"files/{settings.num_frames}-{float(settings.fps or 0)}.json"
+        self._val_list = f"validation/{self._file_list}"
         image = [tokenizer, settings.height, settings.width]
         self._variant = {"image": key(*image), "video": key(*image, settings.num_frames, float(settings.fps or 0))}
 
@@ -36,30 +37,49 @@ class LatentCache(TensorCache):
         return f"latents/{self._variant[entry.kind][:12]}-{entry.digest}-{start}.safetensors"
 
     def text_name(self, entry: Entry) -> str:
-        origin = (entry.embedding, entry.embedding_stamp) if entry.embedding else (self.text_encoder, entry.caption)
-        return f"text/{key(*origin)}.safetensors"
+        if entry.embedding:
+            return f"text/{key(entry.embedding, entry.embedding_stamp)}.safetensors"
+        return self._caption_name(entry.caption)
+
+    def _caption_name(self, caption: str) -> str:
+        return f"text/{key(self.text_encoder, caption)}.safetensors"
+
+    def embeddings_of(self, captions: Iterable[str]) -> dict[str, Tensor]:
+        """Of those captions that the cache has."""
+        names = {caption: self._caption_name(caption) for caption in captions}
+        return {caption: self.read(name) for caption, name in names.items() if self.has_file(name)}
 
     def load(self, entry: Entry, start: int) -> tuple[Tensor, Tensor]:
         return self.read(self.latent_name(entry, start)), self.read(self.text_name(entry))
 
-    def write_manifest(self, entries: Sequence[Entry]) -> None:
-        """The settings, and the list of files, which lets a machine train from the cache without the footage."""
+    def write_manifest(self, entries: Sequence[Entry], val_entries: Sequence[Entry] = ()) -> None:
+        """The settings, and the lists of files, which let a machine train from the cache without the footage."""
         self.write_options()
-        with suppress(InputError):
-            if self.read_manifest() == list(entries):
-                return
-        self.write_file(self._file_list, sealed_json([entry._asdict() for entry in entries]))
+        lists = (self._file_list, self.read_manifest, entries), (self._val_list, self.read_val_list, val_entries)
+        for name, read, files in lists:
+            with suppress(InputError):
+                if read() == list(files):
+                    continue
+            self.write_file(name, sealed_json([entry._asdict() for entry in files]))
+
+    def read_val_list(self) -> list[Entry]:
+        """The files of the validation folder, if the last `prepare` had one."""
+        return self._read_list(self._val_list, may_be_empty=True) if self.has_file(self._val_list) else []
 
     def read_manifest(self) -> list[Entry]:
         self.last_options()
         if not self.has_file(self._file_list):
             raise self.stale("clips of this length")
-        data = self.read_file(self._file_list)
-        with explained(InputError, f"{self.folder}/{self._file_list} is damaged", REPAIR):
+        return self._read_list(self._file_list)
+
+    def _read_list(self, name: str, may_be_empty: bool = False) -> list[Entry]:
+        data = self.read_file(name)
+        with explained(InputError, f"{self.folder}/{name} is damaged", REPAIR):
             entries = [Entry(**fields) for fields in unsealed_json(data)]
             for entry in entries:  # a list without a seal may hold anything
                 self.latent_name(entry, len(self.settings.starts(entry)))
-            if not entries or not all(isinstance(e.fps, int | float) and isinstance(e.caption, str) for e in entries):
+            is_typed = all(isinstance(e.fps, int | float) and isinstance(e.caption, str) for e in entries)
+            if not is_typed or not (entries or may_be_empty):
                 raise ValueError("it is no list of clips and images")
         return entries
 
@@ -83,18 +103,29 @@ class LatentCache(TensorCache):
 
     def prepare(
         self,
-        root: str,
-        entries: Sequence[Entry],
+        folders: Sequence[tuple[str, Sequence[Entry]]],
+        captions: Sequence[str],
         model: Any,
         device: torch.device,
         share: tuple[int, int],
         workers: int,
     ) -> None:
-        """`model` has a `tokenizer` and a `text_encoder`."""
-        bare = next((entry.path for entry in entries if entry.embedding is None), None)
+        """Cache the training folder, then any validation folder, and `captions` that belong to no file.
+
+        `model` has a `tokenizer` and a `text_encoder`.
+        """
+        bare = next((entry.path for _, entries in folders for entry in entries if entry.embedding is None), None)
         require(bare is None or model.text_encoder, f"{bare} has no text embedding. Add it, or set a text encoder.")
-        self.write_manifest(entries)
-        files = UnchangedFiles(storage.normalize(root), self.settings)
+        self.write_manifest(*(entries for _, entries in folders))
+        texts: dict[str, Any] = {self._caption_name(c): (c, partial(str, c)) for c in captions if model.text_encoder}
+        clips: dict[str, Any] = {}
+        for root, entries in folders:
+            files = UnchangedFiles(storage.normalize(root), self.settings)
+            for entry in entries:
+                path, text = storage.join(root, entry.path), storage.join(root, entry.embedding or entry.path)
+                texts[self.text_name(entry)] = text, partial(files.text, entry)
+                for start in self.settings.starts(entry):
+                    clips[self.latent_name(entry, start)] = path, partial(files.pixels, entry, start)
 
         def embed(text: Tensor | str) -> Tensor:
             return model.text_encoder.encode_one(text, device) if isinstance(text, str) else text
@@ -102,16 +133,11 @@ class LatentCache(TensorCache):
         def encode(pixels: Tensor) -> Tensor:
             return model.tokenizer.encode(pixels[None].to(device))[0]
 
-        texts = {
-            self.text_name(entry): (entry.embedding or entry.path, partial(files.text, entry)) for entry in entries
-        }
         changed = self.fill("Captions", texts, embed, share)
         if model.text_encoder is not None:
             model.text_encoder.unload()  # the two need not fit on the device together
-        starts = [(entry, start) for entry in entries for start in self.settings.starts(entry)]
-        clips = {self.latent_name(*clip): (clip[0].path, partial(files.pixels, *clip)) for clip in starts}
         changed |= self.fill("Clips and images", clips, encode, share, workers)
-        paths = printable(listed([storage.join(root, path) for path in sorted(changed)]))
+        paths = printable(listed(sorted(changed)))
         require(
             not changed,
             f"{paths} changed since the folder was indexed. The rest is cached; run "

@@ -1,8 +1,9 @@
 import os
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
-from lightning_cosmos import storage
+from lightning_cosmos import contracts, storage
 from lightning_cosmos.data.folders.advice import by_remedy, caption_sources, warnings_about
 from lightning_cosmos.data.folders.cache import LatentCache
 from lightning_cosmos.data.folders.index import Entry, scan
@@ -10,7 +11,10 @@ from lightning_cosmos.data.folders.names import CaptionChoice
 from lightning_cosmos.data.folders.samples import ClipSettings, FileSamples, FolderSamples
 from lightning_cosmos.data.folders.shapes import write_world
 from lightning_cosmos.data.stream_module import StreamDataModule
-from lightning_cosmos.errors import InputError, printable, require
+from lightning_cosmos.data.text_rows import with_rows
+from lightning_cosmos.errors import InputError, listed, printable, require
+
+STANDING_EMBEDDINGS = "standing_embeddings"  # in a preview's batch: (1, tokens, width) by caption
 
 
 class FolderDataModule(StreamDataModule):
@@ -37,6 +41,9 @@ class FolderDataModule(StreamDataModule):
         caption_file: Take captions only from this table, or from files of a pattern such as `captions/NAME.json`.
         caption_column: The column or JSON key that holds the caption. By default the first with a usual name.
         file_column: The column that names the clip or image. By default the first with a usual name.
+        val_root: A folder to validate on, all of it. Nothing of `root` is then held out.
+        val_seed: Seed of validation: which files a new run holds out, and their windows and noise. By default the
+            windows and the noise follow `seed`, so runs with different seeds cannot be compared.
     """
 
     _buckets = ("image", "video")
@@ -64,8 +71,11 @@ class FolderDataModule(StreamDataModule):
         caption_file: str | None = None,
         caption_column: str | None = None,
         file_column: str | None = None,
+        val_root: str | os.PathLike | None = None,
+        val_seed: int | None = None,
     ) -> None:
         split: dict[str, Any] = {"val_fraction": val_fraction, "max_val_files": max_val_files, "seed": seed}
+        split["val_seed"] = val_seed
         super().__init__(
             batch_size=batch_size, num_workers=num_workers, max_failed_fraction=max_failed_fraction, **split
         )
@@ -75,6 +85,7 @@ class FolderDataModule(StreamDataModule):
             require(value >= 1, f"data.{name} is {value}; use 1 or more.")
         require(0 <= (image_fraction or 0) <= 1, f"data.image_fraction is {image_fraction}; use a share from 0 to 1.")
         self.root = None if root is None else os.fspath(root)
+        self.val_root = None if val_root is None else os.fspath(val_root)
         self.settings = ClipSettings(num_frames, height, width, fps, stride)
         self.image_fraction = image_fraction
         self.cache = cache
@@ -105,11 +116,10 @@ class FolderDataModule(StreamDataModule):
         folder = self.footage()
         if folder and self.root is None:
             write_world(folder, self.demo_files, self.settings.num_frames)
-        if folder and self.trainer and self.trainer.world_size > 1:
-            try:  # once a machine, after which its other ranks find the index cached
-                scan(folder, choice=self.caption_choice)
-            except InputError:  # `setup` raises it on every rank
-                return
+        if self.trainer and self.trainer.world_size > 1:
+            for each in filter(None, (folder, self.val_root)):
+                with suppress(InputError):  # `setup` raises it on every rank
+                    scan(each, choice=self.caption_choice)  # once a machine; its other ranks find the index cached
 
     def index(self, folder: str) -> list[Entry]:
         """The usable files, with a word on the others."""
@@ -128,25 +138,57 @@ class FolderDataModule(StreamDataModule):
             self._say(f"Captions found: {caption_sources(found)}")
         return found.usable
 
+    def training_index(self, folder: str) -> list[Entry]:
+        """Without the validation folder, if that lies inside."""
+        entries = self.index(folder)
+        if self.val_root is not None and (inner := _path_within(folder, self.val_root)):
+            entries = [entry for entry in entries if not entry.path.startswith(inner)]
+            require(entries, f"All files of {folder} are in data.val_root. Put the training files beside that folder.")
+        return entries
+
     def latent_cache(self, module: Any) -> LatentCache:
         require(hasattr(module, "tokenizer"), "data.cache needs a model with a tokenizer, such as DiffusionModule.")
         text = module.text_encoder and module.text_encoder.fingerprint()
         return LatentCache(str(self.cache), self.settings, module.tokenizer.fingerprint(), text)
 
+    @property
+    def _module(self) -> Any:
+        return self.trainer.lightning_module if self.trainer else None
+
     def open_source(self) -> FolderSamples:
-        module, folder = self.trainer.lightning_module if self.trainer else None, self.footage()
+        folder = self.footage()
+        if folder is None and not self.cache and self.trainer and self.trainer.state.fn != "fit":
+            folder = self.val_root  # an evaluation needs no training files
         require(folder is not None or self.cache, "There is no data. Give a folder of clips or images: --data.root DIR")
         if self.root is None and self.demo_files and self.trainer is None:
             self.prepare_data()
-        encoder = getattr(module, "text_encoder", None)
+        entries = self.latent_cache(self._module).read_manifest() if self.cache else []
+        self._samples = self._open(folder, entries if folder is None else self.training_index(folder))
+        return self._samples
+
+    def open_val_source(self) -> FolderSamples | None:
+        if self.val_root is not None:
+            entries = self.index(self.val_root)
+        elif not self.cache or self.root is not None or not (entries := self._samples.files.read_val_list()):
+            return None
+        trained = {entry.digest for entry in self._samples.entries if self.cache or self.footage()}
+        if shared := [entry.path for entry in entries if entry.digest in trained]:
+            count = f"{len(shared)} of the {len(entries)} validation files ({printable(listed(shared, 3))})"
+            self._say(f"{count} are also training files, so their validation loss is too good.", warn=True)
+        bare = next((entry.path for entry in entries if entry.embedding is None), None)
+        if bare and self._samples.entries[0].embedding and self._module:
+            problem = f"The validation file {printable(bare)} has no precomputed text embedding"
+            require(getattr(self._module, "text_encoder", None), f"{problem}. Add it, or set a text encoder.")
+        return self._open(self.val_root, entries)
+
+    def _open(self, folder: str | None, entries: list[Entry]) -> FolderSamples:
+        encoder = getattr(self._module, "text_encoder", None)
         files: LatentCache | FileSamples
         if self.cache:
-            files = self.latent_cache(module)
-            listed = files.read_manifest()
-            entries = files.usable(listed if folder is None else self.index(folder))
+            files = self.latent_cache(self._module)
+            entries = files.usable(entries)
             require(entries, f"The cache {self.cache} holds no clip of this length. Run `cosmos prepare` again.")
         else:
-            entries = self.index(str(folder))
             bare = [entry.path for entry in entries if entry.embedding is None]
             if 0 < len(bare) < len(entries):
                 problem = f"{len(bare)} files, such as {printable(bare[0])}, have no precomputed text embedding"
@@ -155,11 +197,19 @@ class FolderDataModule(StreamDataModule):
             files = FileSamples(storage.normalize(str(folder)), self.settings, self.frame_cache_mb << 20, not bare)
         encoded = encoder is not None and not all(entry.embedding for entry in entries)
         text_length = encoder.max_length if encoder and encoded else self.text_length
-        self._samples = FolderSamples(files, entries, text_length, storage.normalize(str(self.cache or folder)))
         untitled = sum(not entry.caption and not entry.embedding for entry in entries)
         if untitled and (folder is None or 2 * untitled <= len(entries)):  # `index` has warned of more
             self._say(f"No caption for {untitled} of {len(entries)}; those train with empty text")
-        return self._samples
+        return FolderSamples(files, entries, text_length, storage.normalize(str(self.cache or folder)))
+
+    def preview_batch(self, count: int) -> dict[str, Any]:
+        """From a cache it brings `standing_embeddings`: those of the module's `standing_captions` that are cached."""
+        batch = super().preview_batch(count)
+        if self.cache and hasattr(self._module, "standing_captions"):
+            cached = self._samples.files.embeddings_of(self._module.standing_captions())
+            rows = batch[contracts.TEXT_EMBEDDINGS].shape[1]
+            batch[STANDING_EMBEDDINGS] = {caption: with_rows(text, rows)[None] for caption, text in cached.items()}
+        return batch
 
     def _summary(self) -> str:
         counts = {"clip": len(self.train_entries["video"]), "image": len(self.train_entries["image"])}
@@ -176,3 +226,12 @@ class FolderDataModule(StreamDataModule):
             return state
         fps = self.settings.fps or next((entry.fps for entry in self.train_entries["video"]), None)
         return {**state, "text_length": self._samples.text_length, "fps": fps}
+
+
+def _path_within(folder: str, inner: str) -> str | None:
+    """The path of `inner` in `folder`, with a closing slash, if it lies inside."""
+    for resolve in (str, os.path.realpath):  # as typed, since `inner` may be a link to elsewhere, and as on the disk
+        outer, path = (f"{resolve(storage.normalize(each))}/" for each in (folder, inner))
+        if path.startswith(outer):
+            return path.removeprefix(outer)
+    return None
