@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lightning_cosmos.kernels import float8
+from lightning_cosmos.kernels.channel_norm import Sum, add_and_activate
 from lightning_cosmos.kernels.cross_attention import attend_to_text, attend_to_text_torch
 from lightning_cosmos.kernels.dispatch import is_hopper
 from lightning_cosmos.kernels.head_norm import normalise_heads, normalise_heads_torch
@@ -206,3 +207,27 @@ def test_the_fast_network_follows_float64(compile, recompute, runner, fp8):
     net.block_runner = runner and runner()
     errors = [error(*pair) for pair in zip(output_and_gradients(net, torch.float32), expected, strict=True)]
     assert all(value < (0.25 if fp8 else 0.05) for value in errors), errors
+
+
+@pytest.mark.parametrize(
+    "terms, activates, keeps", [(3, True, True), (2, True, False), (3, False, True), (1, False, False)]
+)
+@cases(
+    "shape, dtype",
+    interpreter=[((2, 3, 4, 3, 96), torch.bfloat16), ((1, 1, 1, 3, 5), torch.float32)],
+    cuda=[((2, 5, 56, 57, 96), torch.bfloat16), ((3, 1, 7, 9, 384), torch.float16), ((1, 2, 9, 9, 8), torch.float32)],
+)
+@torch.no_grad()
+def test_channel_norm(device, launched, shape, dtype, terms, activates, keeps):
+    torch.manual_seed(0)
+    x, residual = (random(*shape, dtype=dtype, device=device) for _ in range(2))
+    bias, gain = (random(shape[-1], dtype=torch.float32, device=device) for _ in range(2))
+    parts = [x, bias, residual][:terms]
+    total = sum(part.double() for part in parts)
+    scaled = total / total.norm(dim=-1, keepdim=True) * gain
+    longer = x.new_full((shape[0], 2 + shape[1], *shape[2:]), torch.nan)
+    add_and_activate(Sum(*parts), gain if activates else None, x if keeps else None, longer[:, 2:])
+    limit = 4 * torch.finfo(dtype).eps if dtype == torch.float32 else torch.finfo(dtype).eps
+    assert error(longer[:, 2:], scaled * scaled.sigmoid() if activates else total) < limit
+    assert longer[:, :2].isnan().all() and (not keeps or error(x, total) < limit)
+    assert launched == {"channel_norm._forward"}

@@ -53,19 +53,19 @@ class Frames:
         return [place for place, slot in enumerate(self.slots) if slot.part in parts]
 
     def encoded(self, pictures_BCPHW: Tensor, count: int | None = None) -> Tensor:
-        """The latents before any vector is put in. Only `count` frames are encoded, and the others are zeros."""
-        (B, C, _, H, W), count = pictures_BCPHW.shape, count or len(self.slots)
-        clip = pictures_BCPHW.new_zeros(B, C, count, H, W)
-        for place, picture in zip(self.places("picture", "future_picture"), pictures_BCPHW.unbind(2), strict=False):
-            clip[:, :, place] = picture
-        if (copies := self.tokenizer.temporal) > 1:  # the blank stays a single frame
-            clip = clip.repeat_interleave(copies, 2)[:, :, copies - 1 :]
-        latents = self.tokenizer.encode(clip)
-        return (
-            latents
-            if count == len(self.slots)
-            else torch.nn.functional.pad(latents, (0,) * 5 + (self.size[0] - count,))
-        )
+        """The latents before any vector is put in. Only `count` frames are encoded, and the others are zeros.
+
+        By default those after the last picture are left out: vectors will replace them, and the tokenizer is causal.
+        """
+        (B, C, _, H, W), places = pictures_BCPHW.shape, self.places("picture", "future_picture")
+        first, count = places[0], count or places[-1] + 1
+        clip = pictures_BCPHW.new_zeros(B, C, count - first, H, W)
+        for place, picture in zip(places, pictures_BCPHW.unbind(2), strict=False):
+            clip[:, :, place - first] = picture
+        copies = self.tokenizer.temporal  # the blank, which comes first if there are several, stays a single frame
+        black = 1 + (first - 1) * copies if first else 0
+        latents = self.tokenizer.encode_after_black(clip.repeat_interleave(copies, 2) if copies > 1 else clip, black)
+        return torch.nn.functional.pad(latents, (0,) * 5 + (self.size[0] - count,))
 
     def inject(self, latents: Tensor, batch: Batch, state_noise: Tensor | None = None) -> Tensor:
         """Overwrite the frames of those vectors that the batch has."""

@@ -1,5 +1,8 @@
 """Pixels to latents and back."""
 
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,6 +12,8 @@ from torch import Tensor
 from lightning_cosmos.errors import optional_import, require
 from lightning_cosmos.networks import sources
 from lightning_cosmos.networks.encoders.base import Encoder, PretrainedEncoder
+from lightning_cosmos.networks.encoders.pixels import to_pixels, to_signed
+from lightning_cosmos.networks.encoders.wan_vae import SPATIAL, TEMPORAL, WanVAE
 
 
 @dataclass(kw_only=True)
@@ -23,20 +28,16 @@ class Tokenizer(Encoder):
         """uint8 pixels to float32 latents."""
         raise NotImplementedError
 
+    def encode_after_black(self, pixels_BCTHW: Tensor, frames: int) -> Tensor:
+        """As if the clips began with so many more black frames, which make whole latent frames."""
+        return self.encode(torch.nn.functional.pad(pixels_BCTHW, (0, 0, 0, 0, frames, 0)) if frames else pixels_BCTHW)
+
     def decode(self, latents_BCTHW: Tensor) -> Tensor:
         """Latents to uint8 pixels."""
         raise NotImplementedError
 
     def latent_size(self, frames: int, height: int, width: int) -> tuple[int, int, int]:
         return 1 + (frames - 1) // self.temporal, height // self.spatial, width // self.spatial
-
-
-def _to_signed(pixels: Tensor) -> Tensor:
-    return pixels.float() / 127.5 - 1
-
-
-def _to_pixels(signed: Tensor) -> Tensor:
-    return ((signed.float() + 1) * 127.5).nan_to_num().round().clamp(0, 255).to(torch.uint8)
 
 
 @dataclass(kw_only=True)
@@ -46,55 +47,75 @@ class PixelTokenizer(Tokenizer):
     channels, temporal, spatial = 3, 1, 1
 
     def encode(self, pixels_BCTHW: Tensor) -> Tensor:
-        return _to_signed(pixels_BCTHW)
+        return to_signed(pixels_BCTHW)
 
     def decode(self, latents_BCTHW: Tensor) -> Tensor:
-        return _to_pixels(latents_BCTHW)
+        return to_pixels(latents_BCTHW)
 
 
 @dataclass(kw_only=True)
 class WanTokenizer(PretrainedEncoder, Tokenizer):
-    """The Wan2.1 VAE, through diffusers.
+    """The Wan2.1 VAE, or Qwen-Image's, which is built alike. diffusers reads the files, and our own code runs them.
 
     Args:
         source: A diffusers folder or hub id, of the VAE or of a pipeline. By default the module's `pretrained`.
         dtype: The precision that it runs in.
+        memory_gib: Its working memory. Larger batches and longer clips take several passes, with the same result.
     """
 
-    channels, temporal, spatial = 16, 4, 8
+    channels, temporal, spatial = 16, TEMPORAL, SPATIAL
+    memory_gib: float = 6.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.memory_gib > 0, f"WanTokenizer: memory_gib is {self.memory_gib}; use more than 0.")
+        self._vae: WanVAE | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_vae": None}
+
+    def fingerprint(self) -> str:
+        name, settings = json.loads(super().fingerprint())
+        del settings["memory_gib"]
+        return json.dumps([name, settings], sort_keys=True)
+
+    def unload(self) -> None:
+        super().unload()
+        self._vae = None
 
     def _load(self, source: str) -> tuple[Any, dict[str, Any]]:
         folder, config = self._config(sources.locate(source, "vae"), "vae")
-        is_wan = (
-            config.get("_class_name") in ("AutoencoderKLWan", "AutoencoderKLQwenImage")
+        is_wan = config.get("_class_name") in ("AutoencoderKLWan", "AutoencoderKLQwenImage")
+        require(
+            is_wan
             and config.get("z_dim") == self.channels
+            and not config.get("is_residual")
+            and not config.get("patch_size"),
+            f"{source} holds another model than the Wan2.1 VAE. Give that in --model.tokenizer.source.",
         )
-        require(is_wan, f"{source} holds another model than the Wan2.1 VAE. Give that in --model.tokenizer.source.")
         return optional_import("diffusers").AutoencoderKLWan.from_pretrained(
             folder, torch_dtype=getattr(torch, self.dtype), **self._loading_options(folder)
         )
 
-    def _statistics(self, vae: Any, device: torch.device) -> tuple[Tensor, Tensor]:
-        values = torch.tensor([vae.config.latents_mean, vae.config.latents_std], dtype=torch.float32)
-        mean, std = values.to(device, non_blocking=True).view(2, -1, 1, 1, 1)
-        return mean, std
+    @contextmanager
+    def _running(self, device: torch.device) -> Iterator[WanVAE]:
+        model = self.model(device)
+        if self._vae is None or self._vae.model is not model or self._vae.device != device:
+            self._vae = WanVAE(model)
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):  # latents must not depend on the trainer
+            yield self._vae
 
-    # One clip at a time and outside autocast, so that a clip's latents do not depend on its batch or the trainer.
-
-    @torch.no_grad()
     def encode(self, pixels_BCTHW: Tensor) -> Tensor:
-        device = pixels_BCTHW.device
-        vae = self.model(device)
-        with torch.autocast(device.type, enabled=False):
-            means = [vae.encode(_to_signed(clip).to(vae.dtype)).latent_dist.mean for clip in pixels_BCTHW.split(1)]
-        mean, std = self._statistics(vae, device)
-        return (torch.cat(means).float() - mean) / std
+        frames = 1 + (pixels_BCTHW.shape[2] - 1) // TEMPORAL * TEMPORAL
+        with self._running(pixels_BCTHW.device) as vae:
+            return vae.encode(pixels_BCTHW[:, :, :frames], self.memory_gib * 2**30)
 
-    @torch.no_grad()
+    def encode_after_black(self, pixels_BCTHW: Tensor, frames: int) -> Tensor:
+        if type(self).encode is not WanTokenizer.encode:
+            return super().encode_after_black(pixels_BCTHW, frames)
+        with self._running(pixels_BCTHW.device) as vae:
+            return vae.encode(pixels_BCTHW, self.memory_gib * 2**30, frames)
+
     def decode(self, latents_BCTHW: Tensor) -> Tensor:
-        device = latents_BCTHW.device
-        vae = self.model(device)
-        mean, std = self._statistics(vae, device)
-        with torch.autocast(device.type, enabled=False):
-            clips = (latents_BCTHW.float() * std + mean).to(vae.dtype).split(1)
-            return torch.cat([_to_pixels(vae.decode(clip).sample) for clip in clips])
+        with self._running(latents_BCTHW.device) as vae:
+            return vae.decode(latents_BCTHW, self.memory_gib * 2**30)
