@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch.nn.functional as F
@@ -48,6 +49,11 @@ class HasPreviewBatch(Protocol):
 @runtime_checkable
 class Generates(Protocol):
     def generate_like(self, batch: Batch, *, prompts: Sequence[str] | None, count: int, **options: Any) -> Tensor: ...
+
+
+@runtime_checkable
+class SamplesInSteps(Protocol):
+    def before_each_call(self, function: Callable[[], None]) -> AbstractContextManager: ...
 
 
 def data_rank(trainer: Any) -> tuple[int, int]:

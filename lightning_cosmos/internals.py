@@ -214,8 +214,36 @@ def backward_fills_all_gradients() -> bool:
 
 
 def times_written(tensor: Tensor) -> int:
-    """Writes through `.data` are not counted."""
-    return tensor._version
+    """Writes through `.data` are not counted, nor any in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def tensors_in(nest: Any) -> list[Tensor]:
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(nest) if isinstance(leaf, Tensor)]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By its own `compile()`."""
+    return module._compiled_call_impl is not None
+
+
+@contextmanager
+def compiler_settings(variants: int, cache_tag: str) -> Iterator[None]:
+    """Allow so many compilations of one function, and let the cache keep graphs with our own autograd functions."""
+    limits = ("recompile_limit", "accumulated_recompile_limit")
+    with (
+        torch._dynamo.config.patch({name: max(variants, getattr(torch._dynamo.config, name)) for name in limits}),
+        torch._functorch.config.patch(autograd_cache_allow_custom_autograd_functions=True),
+        torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag + cache_tag),  # type: ignore[attr-defined]
+    ):
+        yield
+
+
+def default_compiler_cache() -> str:
+    """torch writes it to the environment when it first looks, where it passes for a user's choice."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    return default_cache_dir()
 
 
 def has_hooks(module: nn.Module) -> bool:

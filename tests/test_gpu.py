@@ -20,8 +20,7 @@ from lightning_cosmos.callbacks import (
     PowerEMA,
 )
 from lightning_cosmos.checkpoints import find_checkpoint, load_checkpoint
-from lightning_cosmos.networks.fast import path as fast_path
-from lightning_cosmos.networks.fast import working_weights
+from lightning_cosmos.networks.fast import block_graphs, working_weights
 from tests.commands import assert_exports_its_average, assert_same_run, column, fit, free_port, options
 from tests.toy import Batches, Toy, flat_weights, make_trainer, toy_loader
 
@@ -49,7 +48,7 @@ class ForbidSync(Callback):
 
 @pytest.mark.parametrize("precision, objective", [("bf16-mixed", "EDM"), ("16-mixed", "RectifiedFlow")])
 def test_no_host_sync_between_logging_steps(tmp_path, monkeypatch, precision, objective):
-    monkeypatch.setattr(fast_path, "_has_graphs", lambda device: False)  # rounded weights alone
+    monkeypatch.setattr(block_graphs, "has_graphs", lambda device: False)  # rounded weights alone
     changes = {"trainer.max_steps": 20, "trainer.log_every_n_steps": 10, "trainer.accumulate_grad_batches": 2}
     changes |= {"validation.every_n": 0, "checkpoint.every_n": 0, "grad_clip.clip_norm": 0.01}
     changes |= {"model.cuda_graphs": True}
@@ -98,7 +97,7 @@ def test_cuda_graphs_change_nothing_and_need_no_sync(tmp_path, monkeypatch, over
     changes |= {"trainer.log_every_n_steps": 10, "validation.every_n": 20, "checkpoint.every_n": 20}
     changes |= {"data.image_fraction": 0.5}
     with monkeypatch.context() as patch:
-        patch.setattr(fast_path, "_has_graphs", lambda device: False)
+        patch.setattr(block_graphs, "has_graphs", lambda device: False)
         fit(tmp_path / "plain", changes | {"model.cuda_graphs": True}, configs=overlays)
 
     replays, replay = [], torch.cuda.CUDAGraph.replay
@@ -129,7 +128,7 @@ def test_ddp_waits_for_gradients_that_are_added_in_place(tmp_path, monkeypatch, 
     def slowly(function):
         return lambda *args: torch.cuda._sleep(5_000_000) or function(*args)
 
-    monkeypatch.setattr(fast_path, "_has_graphs", lambda device: graphs)
+    monkeypatch.setattr(block_graphs, "has_graphs", lambda device: graphs)
     expected = gradients("single", "auto")
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", slowly(torch.cuda.CUDAGraph.replay))
     monkeypatch.setattr(working_weights, "_add_product", slowly(working_weights._add_product))

@@ -89,8 +89,12 @@ class SamplePreview(LongTask):
                 saver.stop_if_asked(trainer)
 
         with trainer.precision_plugin.forward_context(), ExitStack() as hooks:
-            for network in module.children():  # sampling can take minutes, and all ranks make the same calls
-                hooks.enter_context(network.register_forward_pre_hook(stop_if_asked, prepend=True))
+            # Sampling can take minutes, and all ranks make the same calls.
+            if isinstance(module, contracts.SamplesInSteps):
+                hooks.enter_context(module.before_each_call(stop_if_asked))
+            else:
+                for network in module.children():
+                    hooks.enter_context(network.register_forward_pre_hook(stop_if_asked, prepend=True))
             clips = module.generate_like(batch, prompts=self.prompts or None, count=count, **self.options)
         return clips, self.prompts or list(batch.get(contracts.CAPTION, []))[:count]
 

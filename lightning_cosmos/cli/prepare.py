@@ -1,11 +1,11 @@
 from lightning_cosmos.cli.config_help import answer_help
 from lightning_cosmos.cli.plain_parser import PlainParser
-from lightning_cosmos.runs.jobs import prepare_run
+from lightning_cosmos.runs.preparing import prepare_run
 
 _NOTES = (
     "Encode --data.root into --data.cache, with the options that `cosmos fit` will have. Run it again to resume, or "
-    "after a change. Under torchrun or srun the ranks share the work; by hand, give --shard I --num_shards N. "
-    "--device chooses where the encoders run."
+    "after a change. The GPUs of --trainer.devices share the work, as do the ranks under torchrun or srun; by hand, "
+    "give --shard I --num_shards N. --device chooses where the encoders run."
 )
 
 

@@ -1,3 +1,5 @@
+from argparse import BooleanOptionalAction
+
 from lightning_cosmos import runs
 from lightning_cosmos.cli.plain_parser import Once, PlainParser
 from lightning_cosmos.errors import printable
@@ -22,7 +24,8 @@ def main(argv: list[str]) -> None:
         parser.add_argument(f"--{name}", type=int, help="by default as in training")
     parser.add_argument("--fps", type=float, help="playback rate; by default that of the training clips")
     parser.add_argument("--device", help="by default the GPU, if there is one")
-    parser.add_argument("--dtype", help="float32, bfloat16 or float16; by default bfloat16 on a GPU, else float32")
+    parser.add_argument("--dtype", help="float32, bfloat16, float16 or float8; by default bfloat16 on a GPU only")
+    parser.add_argument("--compile", action=BooleanOptionalAction, help="by default only where it repays its time")
     parser.add_argument("--extra_inputs", metavar="FILE", help="a .safetensors file of the model's extra inputs")
     options = vars(parser.parse_args(argv))
     print(printable(f"Wrote {runs.sample_run(**options)}"))

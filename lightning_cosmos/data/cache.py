@@ -9,8 +9,10 @@ import json
 import re
 import time
 import zlib
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -29,7 +31,7 @@ FAILED = ".failed"  # beside an entry's name: its file could not be decoded
 REPAIR = "Run `cosmos prepare` again with the options that you train with: it rewrites only what is damaged."
 _SECONDS_BETWEEN_LINES = 10.0
 _STALE_FILES = "a file or a caption has changed, this release reads a file differently, or the cache was not finished"
-_CHECKING_THREADS = 4
+_CHECKING_THREADS = _WRITING_THREADS = 4
 _PARTS = ("latents", "text", "frames")
 _TEXT_NAME = re.compile(r"text/[0-9a-f]{24}\.safetensors|frames/[0-9a-f]{24}\.rgb")
 _BITS_AS_BLANKS = bytes.maketrans(b"01", b" \t")
@@ -160,6 +162,23 @@ class TensorCache:
                     log.info(f"{what}: checked {done} of {len(stored)} cached entries")
         return sound
 
+    @contextmanager
+    def _writing_behind(self) -> Iterator[Callable[[str, Tensor], None]]:
+        """The encoder goes on while a few of its results are fetched from the GPU and stored."""
+        pending: deque[Future] = deque()
+
+        def write(name: str, tensor: Tensor) -> None:
+            while pending and (pending[0].done() or len(pending) >= _WRITING_THREADS):
+                pending.popleft().result()
+            pending.append(
+                pool.submit(self.write, name, tensor.clone())
+            )  # an encoder may use its output's memory again
+
+        with ThreadPoolExecutor(_WRITING_THREADS) as pool:
+            yield write
+            for future in pending:
+                future.result()
+
     def fill(
         self, what: str, wanted: Wanted, encode: Callable[[Any], Tensor], share: tuple[int, int], workers: int = 0
     ) -> set[str]:
@@ -174,19 +193,20 @@ class TensorCache:
         readers: Any = [wanted[name][1] for name in todo]
         loader = DataLoader(readers, batch_size=None, collate_fn=_read, num_workers=min(workers, len(todo)))
         began = shown = time.monotonic()
-        for done, (name, value) in enumerate(zip(todo, loader, strict=True), 1):
-            if isinstance(value, UnavailableFile):  # an outage must not shrink the data set
-                raise InputError(f"{printable(wanted[name][0])} {value}") from value
-            if isinstance(value, ChangedFile):
-                changed.add(wanted[name][0])
-            elif isinstance(value, InputError):
-                log.warning(f"skipping {printable(wanted[name][0])}: {value}")
-                self.write_file(f"{name}{FAILED}", str(value).encode(errors="replace"))
-            else:
-                self.write(name, encode(value))
-            if (now := time.monotonic()) - shown >= _SECONDS_BETWEEN_LINES:
-                shown, left = now, timedelta(seconds=round((now - began) / done * (len(todo) - done)))
-                log.info(f"{what}: {done} of {len(todo)}, {left} left")
+        with self._writing_behind() as write:
+            for done, (name, value) in enumerate(zip(todo, loader, strict=True), 1):
+                if isinstance(value, UnavailableFile):  # an outage must not shrink the data set
+                    raise InputError(f"{printable(wanted[name][0])} {value}") from value
+                if isinstance(value, ChangedFile):
+                    changed.add(wanted[name][0])
+                elif isinstance(value, InputError):
+                    log.warning(f"skipping {printable(wanted[name][0])}: {value}")
+                    self.write_file(f"{name}{FAILED}", str(value).encode(errors="replace"))
+                else:
+                    write(name, encode(value))
+                if (now := time.monotonic()) - shown >= _SECONDS_BETWEEN_LINES:
+                    shown, left = now, timedelta(seconds=round((now - began) / done * (len(todo) - done)))
+                    log.info(f"{what}: {done} of {len(todo)}, {left} left")
         return changed
 
 

@@ -72,3 +72,13 @@ def guided(conditional: Net, unconditional: Net, guidance: float) -> Net:
         return prediction + guidance * (prediction - unconditional(x, timestep))
 
     return net if guidance else conditional
+
+
+def guided_in_one_batch(both: Net, guidance: float) -> Net:
+    """`both` takes each sample twice: first with its text, then with the negative one."""
+
+    def net(x: Tensor, timestep: Tensor) -> Tensor:
+        prediction, unconditional = both(torch.cat([x, x]), torch.cat([timestep, timestep])).chunk(2)
+        return prediction + guidance * (prediction - unconditional)
+
+    return net

@@ -15,6 +15,8 @@ EPS = 1e-6
 
 
 def add_gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
+    if fuses(x) and not torch.is_grad_enabled() and not torch.compiler.is_compiling():  # one pass, in float32 inside
+        return torch.addcmul(x, gate.unsqueeze(2), update, out=torch.empty_like(x))
     return (wide(x) + gate.unsqueeze(2) * update).to(x.dtype)
 
 

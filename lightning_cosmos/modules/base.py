@@ -34,6 +34,7 @@ class CosmosModule(Recorded, LightningModule):
         scheduler: Makes a schedule from the optimizer. It advances with each optimizer step.
         compile: Compile the blocks, one by one, for training steps.
         activation_checkpointing: Recompute each block in the backward pass. `selective` keeps self-attention's output.
+            `auto` recomputes only as much as the GPU's memory demands.
         fp8: Run a `CosmosDiT`'s large matrix products in FP8 in training. It pays only with `compile`.
         memory_format: The layout of 4D or 5D weights.
         init_from: Start a new run from the weights of a checkpoint, or of another run's newest.
@@ -58,7 +59,7 @@ class CosmosModule(Recorded, LightningModule):
         optimizer: Callable[[Iterable], Optimizer] | None = None,
         scheduler: Callable[[Optimizer], LRScheduler] | None = None,
         compile: bool = False,
-        activation_checkpointing: bool | Literal["selective"] = False,
+        activation_checkpointing: bool | Literal["selective", "auto"] = False,
         fp8: bool = False,
         memory_format: Literal["preserve", "contiguous", "channels_last", "channels_last_3d"] = "preserve",
         init_from: str | None = None,
@@ -108,6 +109,7 @@ class CosmosModule(Recorded, LightningModule):
         if first_time:
             self._fast_path.prepare(self, self.blocks(), device)
             self._set_memory_format()
+        self._fast_path.plan_memory(self.blocks() if self.activation_checkpointing else [])
         if isinstance(strategy, FSDP2Strategy):
             strategy.shard(self, self.blocks())
         else:
@@ -185,7 +187,7 @@ class CosmosModule(Recorded, LightningModule):
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
         """Gradients that are views of DDP's buckets stay there. Dropping them would make a second copy of them all."""
-        self._fast_path.explain_unused_graphs()  # here, as a subclass's `training_step` may leave ours out
+        self._fast_path.note_update()  # here, as a subclass's `training_step` may leave ours out
         wrapper = self.trainer.model
         ddp = wrapper if isinstance(wrapper, DistributedDataParallel) else None
         optimizer.zero_grad(set_to_none=ddp is None or not ddp.gradient_as_bucket_view or ddp.find_unused_parameters)

@@ -19,6 +19,7 @@ from lightning_cosmos.modules.generation import Generation
 from lightning_cosmos.modules.inputs import ModelInputs
 from lightning_cosmos.networks import CosmosDiT, LoRA, PixelTokenizer, TextEncoder, Tokenizer
 from lightning_cosmos.networks.encoders.base import PretrainedEncoder
+from lightning_cosmos.networks.fast.matrices import Shortcuts
 
 
 class DiffusionModule(Generation):
@@ -87,8 +88,12 @@ class DiffusionModule(Generation):
         return {**super().init_args(), **own}
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor | Mapping[str, Tensor]:
-        with self._fast_path.lending(self._network, internals.attached_trainer(self)):
+        net, trainer = self._network, internals.attached_trainer(self)
+        with self._fast_path.lending(net, trainer), net.taking(self._training_shortcuts()):
             return self.loss(batch)
+
+    def _training_shortcuts(self) -> Shortcuts:
+        return Shortcuts()
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         """Noise the batch's latents, and score the network's prediction. All randomness is the samples' own."""

@@ -1,7 +1,8 @@
 """What the trainer asks of a network."""
 
 import hashlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_cosmos.errors import InputError, listed, log, require
 from lightning_cosmos.networks import state_dicts
+from lightning_cosmos.networks.fast.matrices import NO_SHORTCUTS, Shortcuts
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.parallel import sharding
 from lightning_cosmos.storage.recipes import Recorded
@@ -46,7 +48,8 @@ class Network(Recorded, nn.Module):
     init_seed = 0  # rank 0's reaches all ranks before `reset_parameters` fills weights on the meta device
     new_weights: Collection[str] = ()  # that the released files which it has loaded lack, wholly or in part
     reads_slots = False  # a policy then tells it what each frame holds, in the argument `slots`
-    block_runner: Any = None  # lent by `FastPath` for a training step
+    block_runner: Any = None  # lent by `FastPath` for a training step, or by `SamplingPath`
+    _shortcuts = NO_SHORTCUTS
 
     def size_limits(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """What latent (frames, height, width) must be multiples of, and the largest."""
@@ -72,12 +75,36 @@ class Network(Recorded, nn.Module):
         """The `stacked_blocks` in turn, on the fast path if it is lent."""
         if torch.is_grad_enabled() and not x.requires_grad:
             x.requires_grad_()  # under LoRA, so that the first block shares the others' compiled graph
-        # Someone who compiles the whole model wants the blocks in that graph.
-        if self.block_runner is not None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            return self.block_runner.run(list(self.stacked_blocks()), x, *conditions)
-        for block in self.stacked_blocks():
-            x = block(x, *conditions)
+        blocks = list(self.stacked_blocks())
+        if (runner := self._runner()) is not None:
+            return runner.run(blocks, x, *conditions, shortcuts=self._shortcuts)
+        for index, block in enumerate(blocks):
+            x = block(x, *conditions, **self._shortcuts.of_block(index, len(blocks)))
         return x
+
+    def once(self, function: Callable[..., Any], tensor: Tensor, *settings: Any) -> Any:
+        """`function(tensor, *settings)`, which a sampler that passes the same tensor again gets without the work."""
+        if (runner := self._runner()) is not None and not runner.with_gradients:
+            return runner.once(function, tensor, *settings)
+        return function(tensor, *settings)
+
+    def _runner(self) -> Any:
+        """Someone who compiles the whole model wants the blocks in that graph."""
+        if self.block_runner is None or torch.compiler.is_compiling():
+            return None
+        return self.block_runner if self.block_runner.with_gradients == torch.is_grad_enabled() else None
+
+    def takes_shortcuts(self) -> bool:
+        """Whether no code of a user's would notice `Shortcuts`, or guidance's branches in one batch."""
+        return False
+
+    @contextmanager
+    def taking(self, shortcuts: Shortcuts) -> Iterator[None]:
+        before, self._shortcuts = self._shortcuts, shortcuts
+        try:
+            yield
+        finally:
+            self._shortcuts = before
 
     def open_weights(self, source: str, ema: bool | None) -> Pretrained:
         """Read released files for this network."""

@@ -7,6 +7,7 @@ from lightning_cosmos import storage
 from lightning_cosmos.checkpoints.find import FOLDER
 from lightning_cosmos.checkpoints.io import open_weights
 from lightning_cosmos.errors import require
+from lightning_cosmos.modules.inference import Precision
 from lightning_cosmos.modules.policy.description import POLICY_KEY
 from lightning_cosmos.modules.policy.files import open_policy
 from lightning_cosmos.robots.policy import Policy
@@ -22,7 +23,8 @@ def load_policy(
     pretrained: storage.Location | None = None,
     steps: int | None = None,
     execute: int | None = None,
-    dtype: str | None = None,
+    dtype: Precision | None = None,
+    compile: bool = False,
     **arguments: Any,
 ) -> Policy:
     """A trained policy, ready to `predict`.
@@ -32,7 +34,7 @@ def load_policy(
         device: By default the GPU, if there is one.
         ema: Use a checkpoint's EMA weights, if it has them.
         pretrained: Where the base model and its encoders are now, if they have moved.
-        steps: As in `Policy`, like `execute` and `dtype`.
+        steps: As in `Policy`, like `execute`, `dtype` and `compile`.
         arguments: Replace the module's stored arguments.
 
     Example::
@@ -47,4 +49,4 @@ def load_policy(
         checkpoint = open_weights(source)
         require(POLICY_KEY in checkpoint, f"{source} is no robot policy. For a video model, use `cosmos sample`.")
         module = module_from(checkpoint, ema, pretrained, **arguments)
-    return Policy(module.to(place), steps=steps, execute=execute, dtype=dtype)
+    return Policy(module.to(place), steps=steps, execute=execute, dtype=dtype, compile=compile)

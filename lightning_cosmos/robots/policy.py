@@ -7,8 +7,9 @@ from torch import Tensor
 from lightning_cosmos.contracts import Batch, derive_seed
 from lightning_cosmos.errors import RunError, log, require
 from lightning_cosmos.modules import PolicyModule
-from lightning_cosmos.modules.inference import precision
+from lightning_cosmos.modules.inference import Precision
 from lightning_cosmos.modules.policy.layout import POLICY, VALUE_FUNCTION, WORLD_MODEL
+from lightning_cosmos.networks.fast.sampling import SamplingPath
 from lightning_cosmos.robots.observations import Observation, as_batch, lacks_history
 
 Aggregate = Literal["average", "lcb", "majority_mean"]
@@ -28,12 +29,20 @@ class Policy:
         steps: Sampler steps. By default the module's `sampler_steps`.
         execute: Actions of a chunk that a rollout carries out. By default the module's `execute_steps`.
         dtype: The network's precision. By default bfloat16 on a GPU, else float32.
+        compile: Compile the network's blocks, which delays the first prediction of each batch size.
     """
 
     def __init__(
-        self, module: PolicyModule, *, steps: int | None = None, execute: int | None = None, dtype: str | None = None
+        self,
+        module: PolicyModule,
+        *,
+        steps: int | None = None,
+        execute: int | None = None,
+        dtype: Precision | None = None,
+        compile: bool = False,
     ) -> None:
-        self.module, self.robot, self.dtype = module, module.robot, dtype
+        self.module, self.robot, self.dtype, self.compile = module, module.robot, dtype, compile
+        self._path = SamplingPath()
         self.steps = module.sampler_steps if steps is None else steps
         chunk = self.robot.chunk_size
         self.execute = min(module.execute_steps or chunk, chunk) if execute is None else execute
@@ -94,7 +103,7 @@ class Policy:
         latents = self._sampled(_repeated(observed, candidates), batch, POLICY, seeds)
         outputs = {"actions": frames.vector(latents, "action")}
         if futures or values or critic:
-            drawn = judge._values(self, observations, outputs["actions"], latents, seeds, futures, values)
+            drawn = judge._values(self, observations, batch, outputs["actions"], latents, seeds, futures, values)
             outputs["value"] = aggregated(drawn, aggregate)
         elif module.value and not module.acts_only:
             outputs["value"] = frames.vector(latents, "value").flatten()
@@ -128,7 +137,7 @@ class Policy:
     def _sampled(self, latents: Tensor, batch: Batch, kind: int, seeds: Sequence[int]) -> Tensor:
         """`latents` may have several rows for each of the batch's."""
         conditions = {key: _repeated(rows, len(latents) // len(rows)) for key, rows in batch.items() if key != "video"}
-        with precision(self.module.device, self.dtype):
+        with self.module.inference(self.dtype, self.compile, path=self._path):
             return self.module.generate_latents(
                 self.module.inputs_for(latents, conditions, kind), self.steps, seed=seeds
             )
@@ -137,6 +146,7 @@ class Policy:
         self,
         actor: "Policy",
         observations: Sequence[Observation],
+        batch: Batch,
         chunks: Tensor,
         latents: Tensor,
         seeds: list[int],
@@ -144,14 +154,12 @@ class Policy:
         values: int,
     ) -> Tensor:
         """(chunks, draws). The chunks come in the dataset's units, as a critic may have other statistics."""
-        frames, batch = self.module.frames, self._batch(observations)
+        frames = self.module.frames
         if actor is not self:
             changes = actor.robot.differences(self.robot)
             require(not changes, f"The critic is another robot's: {'; '.join(changes)}.")
-            latents, futures = (
-                _repeated(self.module.observed(batch, False)[0], len(chunks) // len(observations)),
-                futures or 1,
-            )
+            batch, futures = self._batch(observations), futures or 1
+            latents = _repeated(self.module.observed(batch, False)[0], len(chunks) // len(observations))
         latents = frames.inject(latents.clone(), {"actions": chunks.to(latents.device)})
         for kind, count in ((WORLD_MODEL, futures), (VALUE_FUNCTION, values)):
             if count:

@@ -1,6 +1,5 @@
-"""The jobs that take a config: `cosmos fit`, `validate`, `prepare` and `check`."""
+"""The jobs that take a config: `cosmos fit`, `validate` and `check`."""
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -15,12 +14,10 @@ from lightning_cosmos.data.episodes.records import EpisodeDataset
 from lightning_cosmos.data.folders.advice import warnings_about
 from lightning_cosmos.data.folders.datamodule import FolderDataModule
 from lightning_cosmos.data.folders.index import FolderIndex, scan
-from lightning_cosmos.data.folders.shapes import write_world
 from lightning_cosmos.errors import InputError, log, require
 from lightning_cosmos.loggers.rows import EVAL_FILE
 from lightning_cosmos.modules import DiffusionModule
 from lightning_cosmos.runs.folder import CONFIG_FILE
-from lightning_cosmos.runs.loading import usable_device
 from lightning_cosmos.runs.wiring import CosmosCLI
 
 
@@ -65,10 +62,6 @@ def validate_run(args: Sequence[str]) -> None:
         log.info(f"Wrote {storage.join(trainer.default_root_dir, EVAL_FILE)}")
 
 
-def _from_environment(default: int, *names: str) -> int:
-    return next((int(os.environ[name]) for name in names if name in os.environ), default)
-
-
 class _CheckCLI(CosmosCLI):
     """Builds no trainer and no weights, and leaves out a model that would have to be fetched."""
 
@@ -95,32 +88,3 @@ def check_run(args: Sequence[str]) -> tuple[FolderIndex, list[str]] | EpisodeDat
     if isinstance(model, DiffusionModule):
         model.check_size(settings.num_frames if any(entry.kind == "video" for entry in index.usable) else 1, *size)
     return index, warnings_about(index, size, settings.fps)
-
-
-def prepare_run(args: Sequence[str], shard: int | None, num_shards: int | None, device: str | None) -> None:
-    shard = _from_environment(0, "RANK", "SLURM_PROCID") if shard is None else shard
-    num_shards = _from_environment(1, "WORLD_SIZE", "SLURM_STEP_NUM_TASKS") if num_shards is None else num_shards
-    require(0 <= shard < num_shards, "--shard counts from 0, and must be less than --num_shards.")
-    cli = CosmosCLI(args, "prepare")
-    model, data = cli.model, cli.datamodule
-    if not isinstance(model, DiffusionModule) or not isinstance(data, FolderDataModule | EpisodeDataModule):
-        raise InputError("`cosmos prepare` works with DiffusionModule and FolderDataModule or EpisodeDataModule.")
-    require(data.cache, "Say where the cache goes: --data.cache DIR")
-    if device is None and torch.cuda.is_available() and cli.plain_config["trainer"]["accelerator"] != "cpu":
-        device = f"cuda:{_from_environment(0, 'LOCAL_RANK', 'SLURM_LOCALID') % torch.cuda.device_count()}"
-    place = usable_device(device or "cpu")
-    if isinstance(data, EpisodeDataModule):
-        datasets = data.datasets(cli.trainer.default_root_dir)
-        data.episode_cache(model).prepare(datasets, model.text_encoder, place, (shard, num_shards), data.num_workers)
-        return
-    folder = data.folder(cli.trainer.default_root_dir)
-    if folder is None:
-        raise InputError("There is no data. Give a folder of clips or images: --data.root DIR")
-    if data.root is None:
-        write_world(folder, data.demo_files, data.settings.num_frames)
-    folders = [(folder, data.training_index(folder))]
-    folders += [] if data.val_root is None else [(data.val_root, data.index(data.val_root))]
-    frames, *size = data.clip_size
-    model.check_size(frames if any(entry.kind == "video" for _, entries in folders for entry in entries) else 1, *size)
-    captions = model.standing_captions()
-    data.latent_cache(model).prepare(folders, captions, model, place, (shard, num_shards), data.num_workers)

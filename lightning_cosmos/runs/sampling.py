@@ -46,7 +46,9 @@ def sample_run(
     require(given_frames is None or image or video, "--given_frames needs a --video to take them from.")
     place = usable_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     checkpoint = open_weights(run)
-    data, module = contracts.trained_on(checkpoint), module_from(checkpoint, ema, pretrained).to(place)
+    data, module = contracts.trained_on(checkpoint), module_from(checkpoint, ema, pretrained)
+    module.round_for_sampling(place, options.get("dtype"))
+    module.to(place)
     if suffix == ".png" and not (image or video):
         options.setdefault("num_frames", 1)
     size = module.sample_size(*map(options.get, ("num_frames", "height", "width")))

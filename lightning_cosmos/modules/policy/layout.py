@@ -29,6 +29,7 @@ class Tables(NamedTuple):
     weights: Tensor
     metric_names: list[str]
     metric_shares: Tensor  # one such table for each name, whose row sums to 1 or 0
+    always_given: int  # leading frames, in every kind of sample
 
 
 def slots_of(robot: Robot, *, blank: bool, future_state: bool, future_pictures: bool, value: bool) -> tuple[Slot, ...]:
@@ -67,7 +68,9 @@ def tables_of(slots: tuple[Slot, ...], masks: LossMasks, device: torch.device) -
         for kind, (group, parts) in enumerate(_GROUPS.items())
         for name in dict.fromkeys(_metric_part(slot) for slot in slots if slot.part in parts)
     }
-    return Tables(table(given), weights, list(shares), torch.stack([each / each.sum() for each in shares.values()]))
+    always_given = next(place for place, slot in enumerate(slots) if not all(slot.part in row for row in given))
+    metric_shares = torch.stack([each / each.sum() for each in shares.values()])
+    return Tables(table(given), weights, list(shares), metric_shares, always_given)
 
 
 def _metric_part(slot: Slot) -> str:

@@ -16,6 +16,7 @@ from lightning_cosmos.modules.policy.files import BASE_MODEL, open_policy
 from lightning_cosmos.modules.policy.layout import POLICY, LossMasks
 from lightning_cosmos.modules.policy.tasks import TaskTexts
 from lightning_cosmos.networks.encoders.base import PretrainedEncoder
+from lightning_cosmos.networks.fast.matrices import Shortcuts
 from lightning_cosmos.robot import ACTIONS, IS_VALUE_SAMPLE, IS_WORLD_MODEL_SAMPLE
 
 _PARTS = ("net", "tokenizer", "text_encoder")
@@ -144,6 +145,13 @@ class PolicyModule(DescribesRobot):
         # The tokenizer is causal, so the frames after those that are needed can stay out.
         plain = frames.encoded(pictures, min(frames.places("future_picture" if to_decode else "action")))
         return frames.inject(plain.clone(), batch), plain
+
+    def _training_shortcuts(self) -> Shortcuts:
+        """The blank, the state and the pictures are given in every sample. A subclass may score them all the same."""
+        wants_speed = type(self) is PolicyModule and (self.compile_blocks or self.cuda_graphs)
+        unread = self._unread(self.frames.tables.always_given, len(self.frames.slots)) if wants_speed else 0
+        is_patched = not vars(self).keys().isdisjoint(("loss", "model_inputs"))
+        return Shortcuts(unread if unread and not is_patched and self._network.takes_shortcuts() else 0)
 
     def _kinds(self, batch: Batch) -> Tensor:
         none = torch.zeros(len(batch[ACTIONS]), dtype=torch.long, device=self.device)

@@ -5,7 +5,7 @@ once, but always on the same addresses: so weights, gradients and activations ke
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -14,8 +14,33 @@ from torch import Tensor
 
 from lightning_cosmos import internals
 from lightning_cosmos.errors import require
-from lightning_cosmos.networks.fast.matrices import StackedBlock
+from lightning_cosmos.networks.fast.matrices import NO_SHORTCUTS, Shortcuts, StackedBlock
+from lightning_cosmos.networks.fast.memory_plan import MemoryPlan
 from lightning_cosmos.networks.fast.working_weights import WorkingWeights
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+class Replay:
+    """A function of tensors, without gradients. Each call overwrites the `output` of the one before."""
+
+    def __init__(self, function: Callable[..., Any], *examples: Tensor) -> None:
+        self._inputs, self._graph = [tensor.clone() for tensor in examples], torch.cuda.CUDAGraph()
+        with torch.cuda.device_of(examples[0]):
+            stream = _capture_stream(torch.cuda.current_device())
+            with _on(stream):
+                function(*self._inputs)  # compiling and tuning cannot be captured
+            with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
+                self.output = function(*self._inputs)
+        self(*examples)
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        for fixed, given in zip(self._inputs, inputs, strict=True):
+            fixed.copy_(given)
+        self._graph.replay()
+        return self.output
 
 
 class _Recording(NamedTuple):
@@ -31,11 +56,15 @@ class _Recording(NamedTuple):
 class BlockGraphs:
     """Runs blocks as `WorkingWeights` does. Call `weights_changed` after an update. Dropping it frees its memory."""
 
-    def __init__(self) -> None:
+    with_gradients = True
+
+    def __init__(self, plan: MemoryPlan | None = None) -> None:
+        self._plan = plan
         self._stream = _capture_stream(torch.cuda.current_device())
         self._stand_ins: dict[Tensor, Tensor] = {}  # they share the weights' memory, and own the gradients'
         self._recordings: dict[tuple, _Recording] = {}
         self._rounded = False
+        self._rounding: Any = None
         self._unrecorded = WorkingWeights()
         self.bindings = 0  # each means recording all graphs again
         self.awaited: tuple[object, int] | None = None  # the forward pass, and the block, whose backward pass is next
@@ -45,14 +74,18 @@ class BlockGraphs:
         self._unrecorded.weights_changed()
 
     @torch.compiler.disable
-    def run(self, blocks: Sequence[StackedBlock], *inputs: Tensor) -> Tensor:
-        if any(internals.has_hooks(block) for block in blocks):  # a replay would not call them
-            return self._unrecorded.run(blocks, *inputs)
+    def run(self, blocks: Sequence[StackedBlock], *inputs: Tensor, shortcuts: Shortcuts = NO_SHORTCUTS) -> Tensor:
+        if not (
+            is_admitted := self._plan is None or self._plan.admits_graphs(inputs[0])
+        ):  # the graphs' memory may be needed
+            self._recordings, self._stand_ins, self._working, self._rounding = {}, {}, WorkingWeights(), None
+        if not is_admitted or any(internals.has_hooks(block) for block in blocks):  # a replay would not call them
+            return self._unrecorded.run(blocks, *inputs, shortcuts=shortcuts)
         if not self._stand_ins or any(_has_moved(*pair) for pair in self._stand_ins.items()):
             self._bind(blocks, inputs[0].dtype)
-        key = tuple((tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in inputs)
+        key = (shortcuts, *((tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in inputs))
         if key not in self._recordings:
-            self._record(key, blocks, inputs)
+            self._record(key, blocks, inputs, shortcuts)
         if not self._rounded:
             self._rounding.replay()
             self._rounded = True
@@ -67,10 +100,13 @@ class BlockGraphs:
         """Gradients stay where they are, which under DDP is in its buckets."""
         self._recordings, self._stand_ins, self._rounded = {}, {}, False
         self.bindings += 1
-        self._weights = [list(block.parameters()) for block in blocks]
+        self._unrecorded = WorkingWeights()
+        self._weights = [_trained(block) for block in blocks]
         self._stand_ins = {weight: _stand_in(weight, weight.grad) for weights in self._weights for weight in weights}
         self._working = WorkingWeights(self._stand_ins)
         WorkingWeights().round(blocks[0], dtype)  # compiling its kernels cannot be captured
+        for block in blocks:
+            self._working.round_frozen(block, dtype)
         with self._capturing() as rounding:
             for block in blocks:
                 self._working.round(block, dtype)
@@ -83,16 +119,18 @@ class BlockGraphs:
         with torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"):
             yield graph
 
-    def _record(self, key: tuple, blocks: Sequence[StackedBlock], examples: Sequence[Tensor]) -> None:
+    def _record(self, key: tuple, blocks: Sequence[StackedBlock], examples: Sequence[Tensor], skips: Shortcuts) -> None:
         # All shapes share one pool. The largest lays it out, or its pieces would be too small and it would grow.
         if all(examples[0].numel() > other.output.numel() for other in self._recordings.values()):
             self._recordings, self._pool = {}, torch.cuda.graph_pool_handle()
-        self._warm_up(blocks[0], _leaves(examples))
+        each_skips = [NO_SHORTCUTS] * (len(blocks) - 1) + [skips]
+        for shortcuts in dict.fromkeys(each_skips):
+            self._warm_up(blocks[0], _leaves(examples), shortcuts)
         inputs, passes = _leaves(examples), []
         x, d_output = inputs[0], torch.zeros_like(inputs[0])
         with self._capturing(self._pool) as forward:
-            for block in blocks:
-                passes.append((x, self._working.run([block], x, *inputs[1:])))
+            for block, shortcuts in zip(blocks, each_skips, strict=True):
+                passes.append((x, self._working.run([block], x, *inputs[1:], shortcuts=shortcuts)))
                 x = passes[-1][1].detach().requires_grad_()
         recording = _Recording(inputs, forward, x.detach(), d_output, backward=[])
         while passes:  # a graph for each block, so that DDP reduces one's gradients while the next is computed
@@ -103,14 +141,12 @@ class BlockGraphs:
             d_output = x.grad  # type: ignore[assignment]
         self._recordings[key] = recording
 
-    def _warm_up(self, block: StackedBlock, inputs: list[Tensor]) -> None:
+    def _warm_up(self, block: StackedBlock, inputs: list[Tensor], shortcuts: Shortcuts) -> None:
         """Compiling and tuning cannot be captured. This has gradients of its own, as the inputs may hold a NaN."""
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            stand_ins: dict[Tensor, Tensor] = {weight: _stand_in(weight, None) for weight in block.parameters()}
-            output = WorkingWeights(stand_ins).run([block], *inputs)
+        with _on(self._stream):
+            stand_ins = {weight: _stand_in(weight, None) for weight in _trained(block)}
+            output = WorkingWeights(stand_ins).run([block], *inputs, shortcuts=shortcuts)
             _backpropagate(output, torch.zeros_like(output))
-        torch.cuda.current_stream().wait_stream(self._stream)
 
     def gradient_for_autograd(self, weight: Tensor) -> Tensor | None:
         """Before a block's backward pass: None to add to the weight's gradient, or else the zeros to add to."""
@@ -168,6 +204,18 @@ class _Backward(torch.autograd.Function):
 def _capture_stream(device: int) -> torch.cuda.Stream:
     """Always the same one, as cuBLAS keeps a workspace for each stream that it has seen."""
     return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _on(stream: torch.cuda.Stream) -> Iterator[None]:
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        yield
+    torch.cuda.current_stream().wait_stream(stream)
+
+
+def _trained(block: StackedBlock) -> list[Tensor]:
+    return [weight for weight in block.parameters() if weight.requires_grad]
 
 
 def _stand_in(weight: Tensor, gradient: Tensor | None) -> Tensor:

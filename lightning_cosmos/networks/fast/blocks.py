@@ -8,7 +8,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-Recompute = bool | Literal["selective"]
+from lightning_cosmos.networks.fast.compiling import compiled
+from lightning_cosmos.networks.fast.memory_plan import MemoryPlan
+
+Recompute = bool | Literal["selective", "auto"]
 
 _ATTENTION = ("cudnn_attention", "flash_attention", "efficient_attention", "flash_attention_for_cpu")
 
@@ -33,20 +36,29 @@ def _run(block: nn.Module, selective: bool, *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def _compiled_run() -> Callable[..., Any]:
-    # Static shapes: one graph for images and one for video, each shared by all blocks.
-    return torch.compile(_run, dynamic=False)
+    return compiled(_run)
+
+
+def compiled_block(block: nn.Module, *args: Any) -> Any:
+    return _compiled_run()(block, False, *args)
 
 
 class BlockForward:
     """Stands in for a block's `forward`. Hooks, and FSDP's with them, stay outside the compiled graph."""
 
-    def __init__(self, block: nn.Module, compile: bool, recompute: Recompute) -> None:
-        self.block, self.compile, self.recompute = block, compile, recompute
+    def __init__(self, block: nn.Module, compile: bool, recompute: Recompute, index: int) -> None:
+        self.block, self.compile, self.recompute, self.index = block, compile, recompute, index
+        self.plan: MemoryPlan | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():  # validation and sampling have many shapes, and too few steps to repay one
+        if not torch.is_grad_enabled():  # validation has many shapes, and too few steps to repay one
             return _run(self.block, False, *args, **kwargs)
         run = _compiled_run() if self.compile else _run
-        if self.recompute is True:  # outside the graph: inside, the compiler kept nine times the block's input
+        mode = self.recompute
+        if self.plan is not None:
+            mode = self.plan.mode(
+                self.index, self.block, (args, kwargs), lambda: run(self.block, False, *args, **kwargs)
+            )
+        if mode is True:  # outside the graph: inside, the compiler kept nine times the block's input
             return checkpoint(run, self.block, False, *args, use_reentrant=False, **kwargs)
-        return run(self.block, self.recompute == "selective", *args, **kwargs)
+        return run(self.block, mode == "selective", *args, **kwargs)

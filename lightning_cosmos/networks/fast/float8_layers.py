@@ -7,14 +7,32 @@ The functions take (tokens, width), and each weight as four arguments: the weigh
 gradient, and the fields of its `Float8`. In the operators, a gradient that is not needed is an empty tensor.
 """
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from lightning_cosmos.errors import optional_import, require
 from lightning_cosmos.kernels import float8
-from lightning_cosmos.kernels.dispatch import operator
+from lightning_cosmos.kernels.dispatch import has_triton, operator
 from lightning_cosmos.kernels.float8 import GRADIENTS, VALUES, Float8
+
+_ALIGNMENT = 16  # of both dimensions of a weight
+
+
+def layers_for_float8(blocks: Iterable[Any], device: torch.device, remedy: str = "Use bfloat16.") -> list[nn.Linear]:
+    """Of `StackedBlock`s. Off a GPU the arithmetic is emulated, which is slow and only good for trying a config."""
+    is_able = device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
+    require(is_able, f"FP8 needs a GPU of compute capability 8.9 or more, such as an H100. {remedy}")
+    if not has_triton(device):
+        optional_import("torchao.float8", "fp8")
+    # The other products are too small to repay their casts.
+    large = [layers for b in blocks for name, layers in b.stacks().items() if name not in b.SMALL + b.ON_TEXT]
+    aligned = [layer for layers in large for layer in layers if math.gcd(*layer.weight.shape) % _ALIGNMENT == 0]
+    require(aligned, f"FP8 needs a CosmosDiT whose widths are multiples of 16. {remedy}")
+    return aligned
 
 
 @operator("float8_weight", lambda weight: list(float8.empty(weight, VALUES, weight.shape[0])))

@@ -11,17 +11,22 @@ from lightning_cosmos.errors import require
 from lightning_cosmos.kernels.float8 import Float8
 from lightning_cosmos.networks.fast.float8_layers import Float8FeedForward, Float8Linear, cast_weight
 
+_SIDES = ("lora_A", "lora_B")
+
 
 class Matrix(NamedTuple):
     """`weight` takes the gradient, and is also what multiplies unless there is a `float8`.
 
     With `factors` it takes none. Those two receive the output's gradient and the input in place of gradients of their
     own, so that `WorkingWeights` can multiply them straight into the weights' gradients.
+
+    `adapters` are the stacked `lora_A` and `lora_B` weights of those layers that have them.
     """
 
     weight: Tensor
     float8: Float8 | None = None
     factors: tuple[Tensor, Tensor] | None = None
+    adapters: tuple[Tensor, Tensor] | None = None
 
     def times(self, x: Tensor) -> Tensor:
         if self.float8 is not None:
@@ -31,6 +36,25 @@ class Matrix(NamedTuple):
         return F.linear(x, self.weight.to(x.dtype))
 
 
+class Shortcuts(NamedTuple):
+    """What the caller knows that lets blocks skip work.
+
+    Args:
+        unread_frames: So many leading frames of the output go unread. The last block gives zeros for them.
+        twins: The batch's halves differ only in their text, which the first self-attention has not seen yet.
+    """
+
+    unread_frames: int = 0
+    twins: bool = False
+
+    def of_block(self, index: int, count: int) -> dict[str, Any]:
+        first = {"twins": True} if self.twins and index == 0 else {}
+        return first | ({"unread_frames": self.unread_frames} if self.unread_frames and index == count - 1 else {})
+
+
+NO_SHORTCUTS = Shortcuts()
+
+
 class StackedBlock(nn.Module):
     """A block that multiplies with its layers' weights itself, and so can take them rounded or in FP8.
 
@@ -38,11 +62,37 @@ class StackedBlock(nn.Module):
     """
 
     SMALL: tuple[str, ...] = ()  # stacks that are not multiplied with every token,
-    ON_TEXT: tuple[str, ...] = ()  # and those that are multiplied with the text's
+    ON_TEXT: tuple[str, ...] = ()  # those that are multiplied with the text's,
+    ON_UNREAD: tuple[str, ...] = ()  # and those that also the tokens of unread frames need
 
     def stacks(self) -> dict[str, list[Any]]:
         """All layers but adapters, in the groups that are used as one larger matrix."""
         raise NotImplementedError
+
+    def all_stacks(self) -> dict[str, list[Any]]:
+        """With the adapters of each stack as two more."""
+        stacks = self.stacks()
+        adapters = {f"{name}.{side}": adapters_of(layers, side) for name, layers in stacks.items() for side in _SIDES}
+        return stacks | {name: layers for name, layers in adapters.items() if layers}
+
+    def read_text(self, text: Tensor, matrices: dict[str, Matrix]) -> Any:
+        """All that depends on the text alone. `forward` takes it in place of the text."""
+        return text
+
+
+def adapters_of(layers: Sequence[nn.Module], side: str) -> list[nn.Linear]:
+    """peft's layers have these names too, for dicts."""
+    return [adapter for layer in layers if isinstance(adapter := getattr(layer, side, None), nn.Linear)]
+
+
+def with_adapters(matrices: dict[str, Matrix]) -> dict[str, Matrix]:
+    """From a `Matrix` for each of `all_stacks` to one for each of `stacks`."""
+    joined = {name: matrix for name, matrix in matrices.items() if "." not in name}
+    for name in joined:
+        if f"{name}.lora_A" in matrices:
+            down, up = (matrices[f"{name}.{side}"].weight for side in _SIDES)
+            joined[name] = joined[name]._replace(adapters=(down, up))
+    return joined
 
 
 def stack(layers: Sequence[nn.Linear]) -> Tensor:
@@ -55,7 +105,10 @@ def wants_float8(layers: Sequence[nn.Linear]) -> bool:
 
 def matrix_of(layers: Sequence[nn.Linear]) -> Matrix:
     weight = stack(layers)
-    return Matrix(weight, cast_weight(weight) if wants_float8(layers) and torch.is_grad_enabled() else None)
+    float8 = cast_weight(weight) if wants_float8(layers) and torch.is_grad_enabled() else None
+    down, up = (adapters_of(layers, side) if torch.compiler.is_compiling() else [] for side in _SIDES)
+    is_one_rank = len({layer.out_features for layer in down}) == 1
+    return Matrix(weight, float8, adapters=(stack(down), stack(up)) if is_one_rank else None)
 
 
 def in_float8(x: Tensor, *matrices: Matrix) -> Tensor:

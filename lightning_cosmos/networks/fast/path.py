@@ -1,6 +1,5 @@
 """The one owner of the fast path: what is switched on, when it may be used, and how long rounded weights are good."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,18 +11,21 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_cosmos import internals
-from lightning_cosmos.errors import log, optional_import, require
-from lightning_cosmos.kernels.dispatch import has_triton
+from lightning_cosmos.errors import log, require
+from lightning_cosmos.networks.fast import block_graphs
 from lightning_cosmos.networks.fast.block_graphs import BlockGraphs
 from lightning_cosmos.networks.fast.blocks import BlockForward, Recompute
+from lightning_cosmos.networks.fast.eligibility import can_borrow
+from lightning_cosmos.networks.fast.float8_layers import layers_for_float8
 from lightning_cosmos.networks.fast.matrices import StackedBlock
+from lightning_cosmos.networks.fast.memory_plan import MemoryPlan
 from lightning_cosmos.networks.fast.working_weights import WorkingWeights
 from lightning_cosmos.networks.network import Network
 from lightning_cosmos.networks.projection import Projection
 from lightning_cosmos.parallel import sharding
 
 _RESTLESS_STEPS = 4  # recording takes longer than several steps
-_FP8_ALIGNMENT = 16  # of both dimensions of a weight
+_PLANNING_STEPS = 10  # by then images and clips have both been seen to fit, or not
 
 
 class FastPath:
@@ -33,6 +35,8 @@ class FastPath:
         self.compile, self.recompute, self.fp8, self.graphs = compile, recompute, fp8, graphs
         self.runner: WorkingWeights | BlockGraphs | None = None
         self._good_for: tuple | None = None  # the state of the weights that were rounded, until the update ends
+        self._frozen: tuple = ()  # likewise, for as long as the runner lives
+        self._plan: MemoryPlan | None = None
         self._recorded_in_steps: set[int] = set()
         self._restless = self._replayed = self._explained = False
         self._prepared: WeakSet[nn.Module] = WeakSet()
@@ -43,11 +47,25 @@ class FastPath:
     def prepare(self, model: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -> None:
         """Once, before sharding."""
         if self.fp8:
-            _use_fp8(model, device)
+            stacked = [block for block in model.modules() if isinstance(block, StackedBlock)]
+            for layer in layers_for_float8(stacked, device, "Leave out --config fp8."):
+                layer.fp8 = True  # type: ignore[assignment]
         if self.compile or self.recompute:
             require(blocks, "This model has no ModuleList to compile or recompute. Define its blocks() method.")
-            for block in blocks:
-                block.forward = BlockForward(block, self.compile, self.recompute)
+            for index, block in enumerate(blocks):
+                block.forward = BlockForward(block, self.compile, self.recompute, index)
+
+    def plan_memory(self, blocks: Sequence[nn.Module]) -> None:
+        """For each run, which may be on another card."""
+        self._plan = MemoryPlan(len(blocks), self.graphs) if self.recompute == "auto" else None
+        for block in blocks:
+            if isinstance(block.forward, BlockForward):
+                block.forward.plan = self._plan
+
+    def note_update(self) -> None:
+        if self._plan is not None:
+            self._plan.updates += 1
+        self._explain_unused_graphs()
 
     def round_frozen(self, net: nn.Module, precision: str) -> None:
         """Autocast would round frozen matrices to bf16 at every use. Doing it once halves their memory."""
@@ -89,18 +107,24 @@ class FastPath:
         weights = blocks.parameters()
         state = (trainer.global_step, *((internals.times_written(weight), weight.requires_grad) for weight in weights))
         if state != self._good_for:
+            frozen = tuple(
+                (internals.times_written(w), w.data_ptr()) for w in blocks.parameters() if not w.requires_grad
+            )
+            self.runner, self._frozen = self.runner if frozen == self._frozen else None, frozen
             self._renew(blocks, trainer)
         self._good_for = state if internals.is_accumulating(trainer) else None
         return self.runner
 
     def _renew(self, blocks: nn.ModuleList, trainer: Any) -> None:
-        graphs = self.graphs and _has_graphs(trainer.strategy.root_device) and not self._restless
-        # Recomputation is chosen to save memory, and FSDP has rounded copies of its own.
-        excluded = self.recompute or sharding.fsdp_units(blocks) or trainer.precision not in ("bf16-mixed", "16-mixed")
-        if not (graphs or trainer.accumulate_grad_batches > 1) or excluded or not _can_borrow(blocks):
+        graphs = self.graphs and block_graphs.has_graphs(trainer.strategy.root_device) and not self._restless
+        graphs &= all(any(weight.requires_grad for weight in block.parameters()) for block in blocks)
+        saves_memory = self.recompute and self._plan is None  # `auto` makes up for the copies by recomputing more
+        # FSDP has rounded copies of its own.
+        excluded = saves_memory or sharding.fsdp_units(blocks) or trainer.precision not in ("bf16-mixed", "16-mixed")
+        if not (graphs or self._frozen or trainer.accumulate_grad_batches > 1) or excluded or not can_borrow(blocks):
             self.runner = None
         elif self.runner is None:
-            self.runner = BlockGraphs() if graphs else WorkingWeights()
+            self.runner = BlockGraphs(self._plan) if graphs else WorkingWeights()
         else:
             self.runner.weights_changed()
 
@@ -114,11 +138,12 @@ class FastPath:
                 "follows each validation or eval(), and anything that replaces a gradient instead of changing it."
             )
 
-    def explain_unused_graphs(self) -> None:
-        if self.graphs and not self._replayed and not self._explained:
+    def _explain_unused_graphs(self) -> None:
+        is_undecided = self._plan is not None and self._plan.updates < _PLANNING_STEPS
+        if self.graphs and not self._replayed and not self._explained and not is_undecided:
             self._explained = True
             log.info(
-                "cuda_graphs is not used: it needs DiffusionModule.training_step to train all of a CosmosDiT's own "
+                "cuda_graphs is not used: it needs DiffusionModule.training_step to train each of a CosmosDiT's own "
                 "blocks on a GPU in mixed precision, without FSDP, recomputation, hooks, added weights, or "
                 "torch.compile around the whole network."
             )
@@ -141,34 +166,5 @@ class FastPath:
                 torch.cuda.current_stream().wait_stream(computing)
 
         for weight in blocks.parameters():
-            get_gradient_edge(weight).node.register_prehook(wait)
-
-
-def _has_graphs(device: torch.device) -> bool:
-    return device.type == "cuda"
-
-
-def _can_borrow(blocks: Any) -> bool:
-    """False if someone has added, tied, frozen, hooked or parametrized a weight, or put in a block of their own."""
-    if not all("stacks" in vars(type(block)) for block in blocks):
-        return False
-    stacked = [layer.weight for block in blocks for stack in block.stacks().values() for layer in stack]
-    return sorted(map(id, stacked)) == sorted(map(id, blocks.parameters())) and all(
-        weight.requires_grad and weight.dtype == torch.float32 and not internals.has_gradient_hooks(weight)
-        for weight in stacked
-    )
-
-
-def _use_fp8(model: nn.Module, device: torch.device) -> None:
-    """Off a GPU the arithmetic is emulated, which is slow and only good for trying a config."""
-    is_able = device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
-    require(is_able, "FP8 needs a GPU of compute capability 8.9 or more, such as an H100. Leave out --config fp8.")
-    if not has_triton(device):
-        optional_import("torchao.float8", "fp8")
-    blocks = [block for block in model.modules() if isinstance(block, StackedBlock)]
-    # The other products are too small to repay their casts.
-    large = [layers for b in blocks for name, layers in b.stacks().items() if name not in b.SMALL + b.ON_TEXT]
-    aligned = [layer for layers in large for layer in layers if math.gcd(*layer.weight.shape) % _FP8_ALIGNMENT == 0]
-    require(aligned, "FP8 needs a CosmosDiT whose widths are multiples of 16. Leave out --config fp8.")
-    for layer in aligned:
-        layer.fp8 = True
+            if weight.requires_grad:
+                get_gradient_edge(weight).node.register_prehook(wait)

@@ -1,7 +1,8 @@
 """Mixed precision for an update of several micro-batches.
 
 Autocast would round every weight again for each micro-batch, then widen its gradient, then add that to the total.
-Here weights are rounded once an update, and the matrix product itself adds to the float32 total.
+Here weights are rounded once an update, and the matrix product itself adds to the float32 total. Frozen weights are
+rounded once for all updates.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,15 @@ from lightning_cosmos import internals
 from lightning_cosmos.kernels.dispatch import fuses
 from lightning_cosmos.kernels.float8 import Float8
 from lightning_cosmos.networks.fast.float8_layers import cast_weight
-from lightning_cosmos.networks.fast.matrices import Matrix, StackedBlock, stack, wants_float8
+from lightning_cosmos.networks.fast.matrices import (
+    NO_SHORTCUTS,
+    Matrix,
+    Shortcuts,
+    StackedBlock,
+    stack,
+    wants_float8,
+    with_adapters,
+)
 
 
 class _Stack(NamedTuple):
@@ -32,37 +41,60 @@ class WorkingWeights:
         stand_ins: For each weight, another tensor to receive its gradient.
     """
 
+    with_gradients = True
+
     def __init__(self, stand_ins: Mapping[Tensor, Tensor] | None = None) -> None:
         self._stand_ins = stand_ins or {}
         self._stacks: dict[StackedBlock, list[_Stack]] = {}
+        self._frozen: dict[StackedBlock, dict[str, Matrix]] = {}
 
     def weights_changed(self) -> None:
+        """Those that train. After a change to frozen ones, make a new `WorkingWeights`."""
         self._stacks = {}
 
     @torch.compiler.disable  # traced, it would add to the gradients that existed in the forward pass
-    def run(self, blocks: Sequence[StackedBlock], x: Tensor, text: Tensor, *rest: Tensor) -> Tensor:
-        for block in blocks:  # one at a time, so that its gradients follow its backward pass, for DDP to overlap
-            x = block(x, text, *rest, self._matrices(block, x, text))
+    def run(
+        self,
+        blocks: Sequence[StackedBlock],
+        x: Tensor,
+        text: Tensor,
+        *rest: Tensor,
+        shortcuts: Shortcuts = NO_SHORTCUTS,
+    ) -> Tensor:
+        for index, block in enumerate(blocks):  # one at a time, so that DDP reduces its gradients during the next's
+            options = shortcuts.of_block(index, len(blocks))
+            x = block(x, text, *rest, self._matrices(block, x, text, options.get("unread_frames", 0)), **options)
         return x
 
     def round(self, block: StackedBlock, dtype: torch.dtype) -> list[_Stack]:
         if block not in self._stacks:
-            stacks = block.stacks().items()
-            self._stacks[block] = [_round(*each, self._stand_ins, dtype, each[0] in block.SMALL) for each in stacks]
+            self._stacks[block] = self._round(block, dtype, trained=True)
         return self._stacks[block]
 
-    def _matrices(self, block: StackedBlock, x_BTND: Tensor, text_BLE: Tensor) -> dict[str, Matrix]:
-        stacks = self.round(block, x_BTND.dtype)
+    def round_frozen(self, block: StackedBlock, dtype: torch.dtype) -> dict[str, Matrix]:
+        if block not in self._frozen:
+            self._frozen[block] = {
+                s.name: Matrix(s.rounded, s.float8) for s in self._round(block, dtype, trained=False)
+            }
+        return self._frozen[block]
+
+    def _round(self, block: StackedBlock, dtype: torch.dtype, trained: bool) -> list[_Stack]:
+        stacks = [each for each in block.all_stacks().items() if each[1][0].weight.requires_grad == trained]
+        return [_round(*each, self._stand_ins, dtype, each[0] in block.SMALL or "." in each[0]) for each in stacks]
+
+    def _matrices(self, block: StackedBlock, x_BTND: Tensor, text_BLE: Tensor, unread: int) -> dict[str, Matrix]:
+        stacks, (B, T, N, _) = self.round(block, x_BTND.dtype), x_BTND.shape
         weights = [weight for each in stacks for weight in each.weights]
-        tokens, text_tokens = x_BTND.shape[:-1].numel(), text_BLE.shape[:-1].numel()
-        rows = [text_tokens if each.name in block.ON_TEXT else tokens for each in stacks]
-        takers = iter(_Collect.apply(stacks, rows, *weights))
-        return {
+        rows = dict.fromkeys(block.ON_TEXT, text_BLE.shape[:-1].numel()) | dict.fromkeys(block.ON_UNREAD, B * T * N)
+        counts = [rows.get(each.name, B * (T - unread) * N) for each in stacks]
+        takers = iter(_Collect.apply(stacks, counts, *weights) if stacks else ())
+        trained = {
             each.name: Matrix(each.rounded, factors=(next(takers), next(takers)))
             if each.deferred
             else Matrix(next(takers), each.float8)
             for each in stacks
         }
+        return with_adapters(trained | self.round_frozen(block, x_BTND.dtype))
 
 
 @torch.no_grad()
@@ -74,6 +106,8 @@ def _round(name: str, layers: list[nn.Linear], stand_ins: Mapping, dtype: torch.
     if wants_float8(layers):
         blank = weights[0].new_empty_strided((len(weights) * outputs, inputs), (0, 0), dtype=dtype)
         return _Stack(name, weights, blank, cast_weight(stack(layers)), deferred=False)
+    if not weights[0].requires_grad:  # one that is stored rounded needs no copy
+        return _Stack(name, weights, stack(layers).detach().to(dtype), None, deferred=False)
     rounded = weights[0].new_empty((len(weights) * outputs, inputs), dtype=dtype)
     for part, weight in zip(rounded.split(outputs), weights, strict=True):
         part.copy_(weight)

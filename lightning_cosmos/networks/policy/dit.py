@@ -133,11 +133,7 @@ class PolicyDiT(Network):
     ) -> Tensor:
         """`slots` says what each frame holds. The frames that are not given must share one timestep."""
         self._check_inputs(x_BCTHW, text_BLE, slots)
-        return torch.stack(self._predictions(x_BCTHW.unbind(2), slots, timestep_BT, text_BLE, condition_mask), 2)
-
-    def _predictions(
-        self, frames: Sequence[Tensor], slots: Sequence[Slot], timestep_BT: Tensor, text_BLE: Tensor, given_BT: Tensor
-    ) -> list[Tensor]:
+        frames, given_BT = x_BCTHW.unbind(2), condition_mask
         present = {slot.camera: frame for frame, slot in zip(frames, slots, strict=True) if slot.part == "picture"}
         tokens = self._tokens(frames, slots, present, self.positions.dtype)
         counts = [part.shape[1] for part in tokens]
@@ -147,7 +143,7 @@ class PolicyDiT(Network):
         x = (x + self.positions[: sum(counts)] + given_BS[..., None] * self.given_mark).to(x.dtype)
 
         time, shared = self.time_embed(_TIME_SCALE * timestep_BT.masked_fill(given_BT, -1e4).amax(1, True))
-        text, lengths = text_BLE.to(x.dtype), text_lengths(text_BLE)
+        text, lengths = self.once(Tensor.to, text_BLE, x.dtype), text_lengths(text_BLE)
         # What the robot sees and is told also modulates every block, as in Diffusion Policy's U-Net.
         seen = x[:, : sum(counts[: [slot.part for slot in slots].index("action")])]
         words = self.from_text(text.sum(1) / lengths.clamp(min=1)[:, None].sqrt().to(x.dtype))
@@ -155,7 +151,7 @@ class PolicyDiT(Network):
         no_rotation = torch.eye(2, 1, device=x.device).expand(sum(counts), 2, self.head_dim // 2).contiguous()
         x = self.run_blocks(x[:, None], text, lengths, modulator, shared, no_rotation)
         outputs = add_and_modulate(x, *self.norm_out(modulator, shared))[1][:, 0].split(counts, 1)
-        return self._frames(outputs, frames, slots, present, time)
+        return torch.stack(self._frames(outputs, frames, slots, present, time), 2)
 
     def _tokens(
         self, frames: Sequence[Tensor], slots: Sequence[Slot], present: dict[str, Tensor], dtype: torch.dtype

@@ -10,6 +10,7 @@ from lightning_cosmos.contracts import derive_seed
 from lightning_cosmos.errors import InputError, listed, log, require
 from lightning_cosmos.kernels.cross_attention import text_lengths
 from lightning_cosmos.kernels.modulation import add_and_modulate
+from lightning_cosmos.networks.fast.eligibility import is_stock
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.networks.network import Network, Pretrained, materialise
 from lightning_cosmos.networks.predict.files import open_pretrained, write_diffusers, write_native
@@ -211,13 +212,19 @@ class CosmosDiT(Network):
 
         time, shared = self.time_embed(timestep.reshape(B, -1).expand(B, T))
         rope = rope_table((T, rows, columns), self.config["attention_head_dim"], self.config["rope_scale"], x.device)
-        text = text_BLE.to(x.dtype)
-        if self.crossattn_proj is not None and text.shape[-1] == self.config["crossattn_proj_in_channels"]:
-            text = self.crossattn_proj(text)
         final_modulation = self.norm_out(time, shared)
-        x = self.run_blocks(x, text, text_lengths(text), time, shared, rope)
+        x = self.run_blocks(x, *self.once(self._text, text_BLE, x.dtype), time, shared, rope)
         x = self.proj_out(add_and_modulate(x, *final_modulation)[1])
         return x.reshape(B, T, rows, columns, p_h, p_w, -1).permute(0, 6, 1, 2, 4, 3, 5).reshape(B, -1, T, H, W)
+
+    def _text(self, text_BLE: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        text = text_BLE.to(dtype)
+        if self.crossattn_proj is not None and text.shape[-1] == self.config["crossattn_proj_in_channels"]:
+            text = self.crossattn_proj(text)
+        return text, text_lengths(text)
+
+    def takes_shortcuts(self) -> bool:
+        return type(self) is CosmosDiT and "forward" not in vars(self) and is_stock(self)
 
     def _check_inputs(self, x_BCTHW: Tensor, text_BLE: Tensor) -> None:
         self.check_settings()

@@ -19,6 +19,8 @@ from lightning_cosmos.kernels.modulation import add_and_modulate, add_gated
 from lightning_cosmos.networks.fast.matrices import Matrix, StackedBlock, in_float8, matrix_of
 from lightning_cosmos.networks.projection import Projection, any_wrapped, project
 
+Text = Tensor | tuple[Tensor, ...]  # embeddings, or a block's keys and values of them
+
 
 def rope_table(grid: tuple[int, ...], head_dim: int, scale: tuple[float, ...], device: torch.device) -> Tensor:
     """Cosines and sines, (tokens, 2, head_dim / 2). A head's channels are divided between time, height and width."""
@@ -54,19 +56,25 @@ class Attention(nn.Module):
 
 
 class SelfAttention(Attention):
-    def forward(self, x_BTND: Tensor, rope: Tensor, norms: Tensor, qkv: Matrix, out: Matrix) -> Tensor:
+    def forward(self, x_BTND: Tensor, rope: Tensor, norms: Tensor, qkv: Matrix, out: Matrix, unread: int = 0) -> Tensor:
+        """The result lacks the first `unread` frames."""
         packed = self._heads(x_BTND.flatten(1, 2), qkv, self.to_q, self.to_k, self.to_v)
         q, k, v = normalise_heads(packed, norms, rope)
+        if unread:
+            q, x_BTND = q[:, unread * x_BTND.shape[2] :], x_BTND[:, unread:]
         return self._join(attend(q, k, v), out, x_BTND.shape)
 
 
 class CrossAttention(Attention):
+    def read(self, text: Tensor, norms: Tensor, kv: Matrix) -> tuple[Tensor, ...]:
+        both = wide(norms[0]) * norms[1]  # with no rotation, the few keys can take both weights
+        return normalise_heads(self._heads(text, kv, self.to_k, self.to_v), both[None])
+
     def forward(
-        self, x_BTND: Tensor, text: Tensor, lengths: Tensor, norms: Tensor, q: Matrix, kv: Matrix, out: Matrix
+        self, x_BTND: Tensor, text: Text, lengths: Tensor, norms: Tensor, q: Matrix, kv: Matrix, out: Matrix
     ) -> Tensor:
         queries = self._heads(x_BTND.flatten(1, 2), q, self.to_q).squeeze(2)
-        both = wide(norms[0]) * norms[1]  # with no rotation, the few keys can take both weights
-        k, v = normalise_heads(self._heads(text, kv, self.to_k, self.to_v), both[None])
+        k, v = self.read(text, norms, kv) if isinstance(text, Tensor) else text
         return self._join(attend_to_text(queries, k, v, lengths), out, x_BTND.shape)
 
 
@@ -113,7 +121,7 @@ def modulations(time_BTD: Tensor, shared_BTF: Tensor, down: Tensor, up: Tensor) 
 
 
 class Block(StackedBlock):
-    SMALL, ON_TEXT = ("adaln_down", "adaln_up", "qk_norms"), ("text_kv",)
+    SMALL, ON_TEXT, ON_UNREAD = ("adaln_down", "adaln_up", "qk_norms"), ("text_kv",), ("qkv",)
 
     def __init__(self, heads: int, head_dim: int, context_dim: int, mlp_ratio: float, adaln_rank: int) -> None:
         super().__init__()
@@ -140,15 +148,21 @@ class Block(StackedBlock):
             "down": [down],
         }
 
+    def read_text(self, text: Tensor, matrices: dict[str, Matrix]) -> Text:
+        return self.attn2.read(text, matrices["qk_norms"].weight.view(2, 2, -1)[1], matrices["text_kv"])
+
     def forward(
         self,
         x: Tensor,
-        text: Tensor,
+        text: Text,
         lengths: Tensor,
         time: Tensor,
         shared: Tensor,
         rope: Tensor,
         matrices: dict[str, Matrix] | None = None,
+        *,
+        unread_frames: int = 0,
+        twins: bool = False,
     ) -> Tensor:
         m = matrices or {name: matrix_of(layers) for name, layers in self.stacks().items()}
         norms = (self.norm1, self.norm2, self.norm3)
@@ -156,13 +170,20 @@ class Block(StackedBlock):
             parts = tuple(part for norm in norms for part in norm(time, shared))
         else:
             parts = modulations(time, shared, m["adaln_down"].weight, m["adaln_up"].weight)
-        shift_1, scale_1, gate_1, shift_2, scale_2, gate_2, shift_3, scale_3, gate_3 = parts
         own_norms, text_norms = m["qk_norms"].weight.view(2, 2, -1).unbind()
-        x, h = add_and_modulate(x, shift_1, scale_1)
-        x, h = add_and_modulate(x, shift_2, scale_2, self.attn1(h, rope, own_norms, m["qkv"], m["out"]), gate_1)
+        x, h = add_and_modulate(x, *parts[:2])
+        h, skip = h[: len(h) // 2] if twins else h, [unread_frames] if unread_frames else []
+        from_self = self.attn1(h, rope, own_norms, m["qkv"], m["out"], *skip)
+        if twins:
+            from_self = from_self.repeat(2, 1, 1, 1)
+        if unread_frames:
+            x, parts = x[:, unread_frames:], tuple(part[:, unread_frames:] for part in parts)
+        gate_1, shift_2, scale_2, gate_2, shift_3, scale_3, gate_3 = parts[2:]
+        x, h = add_and_modulate(x, shift_2, scale_2, from_self, gate_1)
         from_text = self.attn2(h, text, lengths, text_norms, m["text_q"], m["text_kv"], m["text_out"])
         x, h = add_and_modulate(x, shift_3, scale_3, from_text, gate_2)
-        return add_gated(x, self.ff(h, m["up"], m["down"]), gate_3)
+        x = add_gated(x, self.ff(h, m["up"], m["down"]), gate_3)
+        return F.pad(x, (0, 0, 0, 0, unread_frames, 0)) if unread_frames else x
 
 
 class TimeEmbedding(nn.Module):

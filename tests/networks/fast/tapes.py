@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lightning_cosmos.networks.fast import path as fast_path
+from lightning_cosmos.networks.fast import block_graphs
 from lightning_cosmos.networks.fast.block_graphs import BlockGraphs
 
 
@@ -67,5 +67,5 @@ def use_tapes(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, replacements.get(name, Mock))
     monkeypatch.setattr("lightning_cosmos.networks.fast.block_graphs._capture_stream", lambda device: Mock())
     monkeypatch.setattr(BlockGraphs, "_record", record_and_spoil)
-    monkeypatch.setattr(fast_path, "_has_graphs", lambda device: True)
+    monkeypatch.setattr(block_graphs, "has_graphs", lambda device: True)
     monkeypatch.setattr(Tape, "replays", 0)

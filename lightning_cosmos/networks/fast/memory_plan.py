@@ -1,0 +1,103 @@
+"""`activation_checkpointing: auto`: each block recomputes only what the card has no room to keep."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from lightning_cosmos import internals
+from lightning_cosmos.errors import log
+
+Mode = bool | Literal["selective"]
+
+_USABLE = 0.9  # of the card; the allocator's fragments take the rest
+_SELECTIVE_INPUTS = 2.25  # the input, self-attention's output, and its statistics
+_WORKSPACE = 1.75  # the activations of the block whose backward pass is running, and their gradients
+
+
+def room(device: torch.device) -> float | None:
+    """The bytes that this process can still fill on a GPU. None for other devices, which are taken to have enough."""
+    if device.type != "cuda":
+        return None
+    free, total = torch.cuda.mem_get_info(device)
+    counts = torch.cuda.memory_stats_as_nested_dict(device)
+    reserved, allocated = (counts[f"{kind}_bytes"]["all"]["current"] for kind in ("reserved", "allocated"))
+    return _USABLE * min(free + reserved, total * torch.cuda.get_per_process_memory_fraction(device)) - allocated
+
+
+class MemoryPlan:
+    """Decides block by block, from the memory that is free just then. So it follows each shape, and other tenants.
+
+    A block keeps the most that all later blocks could keep too. As the later ones get fewer, they keep more.
+    """
+
+    def __init__(self, blocks: int, graphs: bool) -> None:
+        self.blocks, self.graphs = blocks, graphs
+        self.updates = 0  # that have begun their backward pass
+        self._kept: dict[tuple, int] = {}
+        self._said: set[tuple] = set()
+        self._modes: list[Mode] = []
+        self._roomy_size, self._has_recomputed = 0, False
+
+    def admits_graphs(self, x: Tensor) -> bool:
+        """Graphs hold their memory. So they wait until an input this large has fitted, and until none has not."""
+        return not self._has_recomputed and x.numel() <= self._roomy_size
+
+    @torch.compiler.disable
+    def mode(self, index: int, block: nn.Module, inputs: Any, forward: Callable[[], Any]) -> Mode:
+        tensors = internals.tensors_in(inputs)
+        if not tensors or (self.graphs and self.admits_graphs(tensors[0])):
+            return False
+        x, left = tensors[0], self.blocks - index
+        free, mode = room(x.device), False
+        if free is not None and left > 1:  # the last block would recompute at once
+            if (key := (type(block), *(tensor.shape for tensor in tensors))) not in self._kept:
+                self._kept[key] = _kept_bytes(forward, [*block.parameters(), *tensors[1:]], x.device)
+            mode = _first_that_fits(self._kept[key], x.nbytes, _gradient_bytes(block), left, free)
+        self._modes = [*self._modes[:index], mode]
+        if left == 1:
+            self._conclude(x)
+        return mode
+
+    def _conclude(self, x: Tensor) -> None:
+        wholly, partly = self._modes.count(True), self._modes.count("selective")
+        self._has_recomputed |= bool(wholly or partly)
+        if self.updates < 2:  # the optimizer's state is still to come
+            return
+        self._roomy_size = max(self._roomy_size, x.numel())
+        if (wholly or partly) and x.shape not in self._said:
+            self._said.add(x.shape)
+            log.info(
+                f"To fit inputs of {tuple(x.shape)} in memory, {wholly} of {self.blocks} blocks are recomputed wholly "
+                f"and {partly} without their self-attention."
+            )
+
+
+def _first_that_fits(kept: int, input_bytes: int, gradient_bytes: int, blocks: int, free: float) -> Mode:
+    """The backward pass trades each block's activations for its gradients, so the larger of the two counts."""
+    costs: dict[Mode, float] = {False: kept, "selective": _SELECTIVE_INPUTS * input_bytes}
+    for mode, cost in costs.items():
+        if (blocks - 1) * max(cost, gradient_bytes) + _WORKSPACE * kept <= free:
+            return mode
+    return True
+
+
+def _gradient_bytes(block: nn.Module) -> int:
+    return 4 * sum(weight.numel() for weight in block.parameters() if weight.requires_grad and weight.grad is None)
+
+
+def _kept_bytes(forward: Callable[[], Any], held: list[Tensor], device: torch.device) -> int:
+    """What one forward pass saves for its backward pass, besides the tensors that are `held` anyway."""
+    saved = {}
+
+    def note(tensor: Tensor) -> None:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    with (
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)),
+    ):
+        forward()
+    shared = {tensor.untyped_storage().data_ptr() for tensor in held}
+    return sum(storage.nbytes() for address, storage in saved.items() if address not in shared)
