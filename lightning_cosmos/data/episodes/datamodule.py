@@ -51,6 +51,8 @@ class EpisodeDataModule(StreamDataModule):
         max_failed_fraction: The run stops when more than this share of the episodes, and more than one, fail.
         seed: Seed of the order, the augmentation and all noise. By default that of `seed_everything`, or 0.
         demo_files: With no `root`, write and use this many episodes of the built-in robot world.
+        val_seed: Seed of validation: which episodes a new run holds out, and their noise. By default the noise follows
+            `seed`, so runs with different seeds cannot be compared.
     """
 
     _order = staticmethod(computed_order)  # a table of every step would take gigabytes in each worker
@@ -86,8 +88,10 @@ class EpisodeDataModule(StreamDataModule):
         max_failed_fraction: float = 0.1,
         seed: int | None = None,
         demo_files: int = 0,
+        val_seed: int | None = None,
     ) -> None:
         held: dict[str, Any] = {"val_fraction": val_fraction, "max_val_files": max_val_files, "seed": seed}
+        held["val_seed"] = val_seed
         super().__init__(
             batch_size=batch_size, num_workers=num_workers, max_failed_fraction=max_failed_fraction, **held
         )
@@ -188,7 +192,7 @@ class EpisodeDataModule(StreamDataModule):
         recordings, everyone = self._samples.recordings, self._members["all"]
         # From each dataset, so that no small one is held out whole.
         members = {str(n): [i for i in everyone if recordings[i][0] is d] for n, d in enumerate(self._samples.datasets)}
-        return split.choose(source, members, self.val_fraction, self.max_val_files)
+        return split.choose(source, members, self.val_fraction, self.max_val_files, self.val_seed)
 
     def samples_of(self, entries: list[int], training: bool) -> Sequence[Step]:
         recordings = self._samples.recordings
