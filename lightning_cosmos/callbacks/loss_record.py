@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_cosmos import contracts, storage
 from lightning_cosmos.callbacks.every_n import callbacks_of
+from lightning_cosmos.callbacks.loss_spread import LossSpread
 from lightning_cosmos.callbacks.window import Total, Window, WindowedCallback, as_scalar, combine, emit
 from lightning_cosmos.errors import log, require
 from lightning_cosmos.parallel import sharding
@@ -63,6 +64,7 @@ class LossRecord(WindowedCallback):
         self.batch_size_fn = batch_size_fn or contracts.batch_size
         self._tag = "" if logging_iter_multiplier == 1 else f"@{logging_iter_multiplier}"
         self._validation = Window()
+        self._spread = LossSpread()
         self._micro = Window()
         self._leads = True
 
@@ -147,6 +149,7 @@ class LossRecord(WindowedCallback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validation.reset()
+        self._spread = LossSpread()
 
     def on_validation_batch_end(
         self,
@@ -160,12 +163,15 @@ class LossRecord(WindowedCallback):
         is_prediction = isinstance(outputs, Tensor) and outputs.numel() > 1
         if self._leads and not is_prediction and (size := self.batch_size_fn(batch)):
             self._add(self._validation, pl_module, outputs, batch, size, 1)
+            self._validation.count("spread", self._spread.add(trainer, outputs, batch))
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._leads or trainer.sanity_checking:
             return
         totals = self._validation.close(trainer)
         row = _means(trainer, "val", totals)
+        if totals["spread"].sum and (stderr := self._spread.stderr(trainer)) is not None:
+            row["val/loss_stderr"] = stderr
         if unstable := round(_overall(totals, "loss").nonfinite):
             row["val/unstable_count"] = unstable
         if not row:
@@ -174,7 +180,8 @@ class LossRecord(WindowedCallback):
         iteration = trainer.global_step if trainer.state.fn == TrainerFn.FITTING else self._iteration
         emit(trainer, row, iteration)
         if trainer.is_global_zero and ("val/loss" in row or unstable):
-            log.info(f"Iteration {iteration}: validation loss {row.get('val/loss', float('nan')):.5g}")
+            spread = f" ± {row['val/loss_stderr']:.2g}" if "val/loss_stderr" in row else ""
+            log.info(f"Iteration {iteration}: validation loss {row.get('val/loss', float('nan')):.5g}{spread}")
 
 
 def _forget_absent(trainer: Trainer, key: str, row: dict[str, float]) -> None:

@@ -42,6 +42,7 @@ def at_fixed_levels(
         rows = (objective.losses(kept.row(i, size), *(each[i : i + 1] for each in tensors)) for i in range(size))
         losses.append(torch.stack([row["loss"].detach() for row in rows]))
     means = {key: _mean([output[key] for output in outputs]) for key in outputs[0]}
+    means |= {f"loss_level_{number}": output["loss"] for number, output in enumerate(outputs, 1)}
     return {**means, SAMPLE_LOSSES: torch.stack(losses, 1), LEVELS: levels}
 
 
