@@ -21,6 +21,7 @@ from lightning_cosmos.callbacks import (
 )
 from lightning_cosmos.checkpoints import find_checkpoint, load_checkpoint
 from lightning_cosmos.networks.fast import block_graphs, working_weights
+from lightning_cosmos.networks.fast import path as fast_path
 from tests.commands import assert_exports_its_average, assert_same_run, column, fit, free_port, options
 from tests.toy import Batches, Toy, flat_weights, make_trainer, toy_loader
 

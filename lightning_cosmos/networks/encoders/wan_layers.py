@@ -104,7 +104,8 @@ class Pass:
         x, (kernels, biases) = _summed(value), (self.coder.kernels, self.coder.biases)
         normalised = (F.normalize(wide(x), dim=-1) * self.coder.gains[f"{name}.norm"]).to(x.dtype)
         packed = _convolve(normalised, kernels[f"{name}.to_qkv"]).add_(biases[f"{name}.to_qkv"])
-        attended = F.scaled_dot_product_attention(*packed.flatten(2, 3).flatten(0, 1)[:, None].chunk(3, dim=-1))
+        q, k, v = packed.flatten(2, 3).flatten(0, 1)[:, None].chunk(3, dim=-1)
+        attended = F.scaled_dot_product_attention(q, k, v)
         return Sum(_convolve(attended.reshape(x.shape), kernels[f"{name}.proj"]), biases[f"{name}.proj"], x)
 
     def _downsample(self, name: str, value: Sum) -> Sum:

@@ -56,9 +56,8 @@ class BlockForward:
         run = _compiled_run() if self.compile else _run
         mode = self.recompute
         if self.plan is not None:
-            mode = self.plan.mode(
-                self.index, self.block, (args, kwargs), lambda: run(self.block, False, *args, **kwargs)
-            )
+            trial = functools.partial(run, self.block, False, *args, **kwargs)
+            mode = self.plan.mode(self.index, self.block, (args, kwargs), trial)
         if mode is True:  # outside the graph: inside, the compiler kept nine times the block's input
             return checkpoint(run, self.block, False, *args, use_reentrant=False, **kwargs)
         return run(self.block, mode == "selective", *args, **kwargs)

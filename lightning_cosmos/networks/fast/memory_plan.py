@@ -50,7 +50,8 @@ class MemoryPlan:
         if not tensors or (self.graphs and self.admits_graphs(tensors[0])):
             return False
         x, left = tensors[0], self.blocks - index
-        free, mode = room(x.device), False
+        mode: Mode = False
+        free = room(x.device)
         if free is not None and left > 1:  # the last block would recompute at once
             if (key := (type(block), *(tensor.shape for tensor in tensors))) not in self._kept:
                 self._kept[key] = _kept_bytes(forward, [*block.parameters(), *tensors[1:]], x.device)

@@ -107,9 +107,8 @@ class FastPath:
         weights = blocks.parameters()
         state = (trainer.global_step, *((internals.times_written(weight), weight.requires_grad) for weight in weights))
         if state != self._good_for:
-            frozen = tuple(
-                (internals.times_written(w), w.data_ptr()) for w in blocks.parameters() if not w.requires_grad
-            )
+            fixed = [sharding.local(weight) for weight in blocks.parameters() if not weight.requires_grad]
+            frozen = tuple((internals.times_written(weight), weight.data_ptr()) for weight in fixed)
             self.runner, self._frozen = self.runner if frozen == self._frozen else None, frozen
             self._renew(blocks, trainer)
         self._good_for = state if internals.is_accumulating(trainer) else None

@@ -40,6 +40,7 @@ class SamplingPath:
 
     def _start(self, fp8: set[nn.Module]) -> None:
         self._fp8 = fp8
+        self._dtype: torch.dtype | None = None
         self._matrices: dict[StackedBlock, dict[str, Matrix]] = {}
         self._graphs: LRUCache[tuple, _Graphs] = LRUCache(_GRAPHS)
         self._seen: LRUCache[tuple, bool] = LRUCache(16 * _GRAPHS)

@@ -73,9 +73,8 @@ class WorkingWeights:
 
     def round_frozen(self, block: StackedBlock, dtype: torch.dtype) -> dict[str, Matrix]:
         if block not in self._frozen:
-            self._frozen[block] = {
-                s.name: Matrix(s.rounded, s.float8) for s in self._round(block, dtype, trained=False)
-            }
+            stacks = self._round(block, dtype, trained=False)
+            self._frozen[block] = {each.name: Matrix(each.rounded, each.float8) for each in stacks}
         return self._frozen[block]
 
     def _round(self, block: StackedBlock, dtype: torch.dtype, trained: bool) -> list[_Stack]:

@@ -8,13 +8,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_cosmos.networks.fast import block_graphs
-from lightning_cosmos.networks.fast.block_graphs import BlockGraphs
+from lightning_cosmos.networks.fast.block_graphs import BlockGraphs, Replay
 
 
 class Tape(TorchDispatchMode):
     """Like a CUDA graph, it repeats operations on the tensors that it saw, and capturing leaves no usable result."""
 
-    replays = 0
+    replays = samplings = 0  # in training, and without gradients
 
     def __init__(self):
         super().__init__()
@@ -61,6 +61,13 @@ def use_tapes(monkeypatch):
         while tapes:
             tapes.pop().spoil()
 
+    def spoil_and_replay(replay, *inputs, call=Replay.__call__):
+        while tapes:
+            tapes.pop().spoil()
+        result = call(replay, *inputs)
+        Tape.replays, Tape.samplings = Tape.replays - 1, Tape.samplings + 1
+        return result
+
     tapes = []
     replacements = {"CUDAGraph": Tape, "graph": capture, "stream": nullcontext}
     for name in (*replacements, "current_device", "current_stream", "graph_pool_handle"):
@@ -68,4 +75,6 @@ def use_tapes(monkeypatch):
     monkeypatch.setattr("lightning_cosmos.networks.fast.block_graphs._capture_stream", lambda device: Mock())
     monkeypatch.setattr(BlockGraphs, "_record", record_and_spoil)
     monkeypatch.setattr(block_graphs, "has_graphs", lambda device: True)
+    monkeypatch.setattr(Replay, "__call__", spoil_and_replay)
     monkeypatch.setattr(Tape, "replays", 0)
+    monkeypatch.setattr(Tape, "samplings", 0)

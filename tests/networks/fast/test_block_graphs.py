@@ -56,7 +56,7 @@ def test_a_pass_whose_activations_were_overwritten_is_refused(monkeypatch, twice
 
 def test_warming_up_on_a_nan_spoils_no_gradient(monkeypatch):
     use_tapes(monkeypatch)
-    monkeypatch.setattr(BlockGraphs, "_record", lambda graphs, key, blocks, inputs: graphs._warm_up(blocks[0], inputs))
+    monkeypatch.setattr(BlockGraphs, "_record", lambda graphs, key, blocks, *rest: graphs._warm_up(blocks[0], *rest))
     net = CosmosDiT(num_attention_heads=1, attention_head_dim=16, num_layers=2, text_embed_dim=8, adaln_lora_dim=4)
     inputs = (torch.randn(1, 16, 1, 4, 4), torch.ones(1), torch.randn(1, 3, 8))
     net(*inputs).sum().backward()
@@ -82,7 +82,7 @@ def test_their_memory_is_free_for_validation_and_for_previews(tmp_path, monkeypa
     graphs, alive = weakref.WeakSet(), []
 
     def look(net, inputs):
-        graphs.update([net.block_runner] if net.block_runner else [])
+        graphs.update([net.block_runner] if isinstance(net.block_runner, BlockGraphs) else [])
         alive.append((net.training, len(graphs)))
 
     model.net.register_forward_pre_hook(look)

@@ -1,6 +1,7 @@
 """Whatever users add to a run, rounded weights and CUDA graphs give the gradients of plain autocast, or refuse."""
 
 import functools
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -75,11 +76,30 @@ class OwnBlock(Model):
         self.net.transformer_blocks.append(self.Skipping())
 
 
-class AdaptersAndBase(Model):
+class Adapters(Model):
+    targets = LoRA().targets
+
     def __init__(self, **options):
-        super().__init__(lora=LoRA(rank=2), **options)
+        super().__init__(lora=LoRA(rank=2, alpha=3, targets=self.targets), **options)
         self.configure_model()
+        for parameter in filter(lambda each: each.requires_grad, self.parameters()):
+            parameter.data += 0.2 * torch.randn_like(parameter)
+
+
+class SomeAdapters(Adapters):
+    targets = ("to_q", "to_v", "ff.net.2")
+
+
+class AdaptersAndBase(Adapters):
+    def __init__(self, **options):
+        super().__init__(**options)
         self.requires_grad_(True)
+
+
+class LoadsAnotherBase(Adapters):
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 3:
+            self.net.load_state_dict({name: weight / 2 for name, weight in self.net.state_dict().items()})
 
 
 class FreezesInsideAnUpdate(Model):
@@ -167,12 +187,29 @@ def assert_same(actual, expected, path):
 @pytest.mark.parametrize(
     "model",
     [
-        *(AddedWeight, TiedWeights, ParametrizedWeight, OwnBlock, AdaptersAndBase),
+        *(AddedWeight, TiedWeights, ParametrizedWeight, OwnBlock),
         *(FreezesInsideAnUpdate, LoadsInsideAnUpdate, FindsItsBatchSize, LossOnFeatures),
     ],
 )
 def test_the_gradients_are_those_of_autocast(gradients, path, model):
     assert_same(gradients(model(cuda_graphs=True)), gradients(model()), path)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("model", [Adapters, SomeAdapters, AdaptersAndBase, LoadsAnotherBase])
+def test_adapters_in_one_product_with_their_matrix_differ_only_by_rounding(gradients, path, model):
+    fast, plain = gradients(model(cuda_graphs=True)), gradients(model())
+    assert 0 < (fast - plain).norm() < 0.03 * plain.norm()
+    assert bool(Tape.replays) or path != "cpu graphs"
+
+
+@pytest.mark.parametrize("path", PATHS[:2])
+def test_frozen_matrices_are_cast_to_fp8_once_for_a_run(gradients, path, monkeypatch):
+    plain, casts = gradients(Adapters(fp8=True)), Mock(wraps=working_weights.cast_weight)
+    monkeypatch.setattr(working_weights, "cast_weight", casts)
+    fast = gradients(Adapters(fp8=True, cuda_graphs=True))
+    assert 0 < (fast - plain).norm() < 0.15 * plain.norm()
+    assert casts.call_count == 6 * (2 if path == "rounded" else 3)  # graphs also warm up on a block
 
 
 @pytest.mark.parametrize("path", [PATHS[0], PATHS[2]])

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from lightning_cosmos.networks.fast.adapters import AdaptedProduct
 from lightning_cosmos.networks.fast.float8_layers import cast_weight
 from lightning_cosmos.networks.fast.matrices import Matrix, in_float8
 
@@ -48,3 +49,15 @@ def test_layers_follow_float64_for_any_number_of_tokens(tokens, layers, frozen, 
         exact = F.gelu(exact) @ inputs[2].double().T
     limit = 0.1 if layers == 1 else 0.12  # rounded to 8 bits, once or twice, and no worse
     assert all(0.01 < error < limit for error in errors(ours(*inputs), exact, inputs))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("fp8, limit", [(False, 0.01), (True, 0.1)])
+def test_a_frozen_matrix_with_adapters_follows_float64(fp8, limit, device):
+    torch.manual_seed(0)
+    shapes = [(37, 32), (4, 32), (48, 4), (48, 32)]
+    x, down, up, weight = (torch.randn(shape, device=device, dtype=torch.bfloat16) / 2 for shape in shapes)
+    inputs = [tensor.requires_grad_() for tensor in (x, down, up)]
+    fast = AdaptedProduct.apply(x, down, up, *(cast_weight(weight) if fp8 else (weight, weight.T, None)))
+    exact = x.double() @ (weight.double() + up.double() @ down.double()).T
+    assert all(error < limit for error in errors(fast, exact, inputs))

@@ -49,7 +49,6 @@ def test_the_run_is_that_of_autocast(tmp_path, copies, fp8):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"model.lora.rank": 2},
         {"model.activation_checkpointing": True},
         {"trainer.accumulate_grad_batches": 1},
         {"model.cuda_graphs": False},
@@ -109,7 +108,7 @@ def test_compiling_any_part_loses_no_gradient(tmp_path, monkeypatch, compiled):
         if compiled == "runner":  # as when the compiler gives up on the network's frame, and goes on inside it
             run = working_weights.WorkingWeights.run
             monkeypatch.setattr(
-                working_weights.WorkingWeights, "run", torch.compile(lambda *a: run(*a), backend=backend)
+                working_weights.WorkingWeights, "run", torch.compile(lambda *a, **k: run(*a, **k), backend=backend)
             )
         for block in model.net.transformer_blocks if compiled == "blocks" else ():
             block.compile(backend=backend)
