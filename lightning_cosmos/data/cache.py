@@ -170,9 +170,8 @@ class TensorCache:
         def write(name: str, tensor: Tensor) -> None:
             while pending and (pending[0].done() or len(pending) >= _WRITING_THREADS):
                 pending.popleft().result()
-            pending.append(
-                pool.submit(self.write, name, tensor.clone())
-            )  # an encoder may use its output's memory again
+            # An encoder may use its output's memory again.
+            pending.append(pool.submit(self.write, name, tensor.clone()))
 
         with ThreadPoolExecutor(_WRITING_THREADS) as pool:
             yield write

@@ -25,12 +25,12 @@ def test_more_than_eight_shapes_are_all_compiled(monkeypatch):
 
 @pytest.mark.parametrize("chosen", [None, "torch's", "own"])
 def test_compiled_code_goes_to_our_cache_unless_the_user_chose_a_folder(tmp_path, monkeypatch, chosen):
-    monkeypatch.setenv("LIGHTNING_COSMOS_CACHE", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv(VARIABLE, "own" if chosen == "own" else internals.default_compiler_cache())
     if chosen is None:
         monkeypatch.delenv(VARIABLE)
     keep_compiled_code()
-    assert os.environ[VARIABLE] == ("own" if chosen == "own" else str(tmp_path / "compiled"))
+    assert os.environ[VARIABLE] == ("own" if chosen == "own" else str(tmp_path / "lightning_cosmos/compiled"))
 
 
 @pytest.mark.slow
@@ -43,6 +43,6 @@ def test_a_resumed_run_compiles_nothing(tmp_path):
     counted = []
     for steps in (1, 2):
         command = arguments(tmp_path / "run", settings | {"trainer.max_steps": steps})
-        counted.append(run_python("-c", script, *command, env={"LIGHTNING_COSMOS_CACHE": str(tmp_path)}))
-    assert "autograd_cache_miss" in counted[0] and any((tmp_path / "compiled").iterdir())
+        counted.append(run_python("-c", script, *command, env={"XDG_CACHE_HOME": str(tmp_path)}))
+    assert "autograd_cache_miss" in counted[0] and any((tmp_path / "lightning_cosmos/compiled").iterdir())
     assert "autograd_cache_hit" in counted[1] and "_miss" not in counted[1] and "_bypass" not in counted[1]
