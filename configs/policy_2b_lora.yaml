@@ -23,7 +23,7 @@ model:
       class_path: lightning_cosmos.modules.LambdaLinear
       init_args: {warm_up_steps: 100}
     compile: true
-    activation_checkpointing: selective
+    activation_checkpointing: auto
 data:
   class_path: lightning_cosmos.data.EpisodeDataModule
   init_args:

@@ -29,6 +29,7 @@ model:
         f_max: [1.0, 0.06]
         f_min: [0.3, 0.06]
     compile: true
+    activation_checkpointing: auto
 data:
   class_path: lightning_cosmos.data.EpisodeDataModule
   init_args:

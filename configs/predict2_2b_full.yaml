@@ -29,7 +29,7 @@ model:
     class_path: lightning_cosmos.modules.LambdaLinear
     init_args: {warm_up_steps: 100}
   compile: true
-  activation_checkpointing: selective
+  activation_checkpointing: auto
 data:
   num_frames: 93
   fps: 16

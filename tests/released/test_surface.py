@@ -24,6 +24,8 @@ CORRECTED = {
     "predict2_14b_fsdp": PREDICT2,
     "predict2_5_2b_lora": FRAME_RATE,
 }
+# Values that change the speed and the memory, and no result.
+FASTER = dict.fromkeys(CORRECTED, {"model.init_args.activation_checkpointing": "auto"})
 
 
 def assert_takes_the_old_calls(old, new):
@@ -63,7 +65,7 @@ def test_a_command_keeps_its_flags(command):
 @pytest.mark.parametrize("name", RELEASED["configs"])
 def test_a_shipped_config_keeps_every_option_and_its_value(name):
     old, new = RELEASED["configs"][name], surface.config_values(name)
-    assert {key: new.get(key, "is gone") for key in old} == old | CORRECTED.get(name, {})
+    assert {key: new.get(key, "is gone") for key in old} == old | CORRECTED.get(name, {}) | FASTER.get(name, {})
 
 
 @pytest.mark.parametrize("name", CORRECTED)
