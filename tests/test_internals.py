@@ -84,3 +84,15 @@ def test_the_loops_are_patched_only_for_an_ordinary_loader_and_only_while_it_tra
     theirs = make_trainer(Checkpointer(), look, default_root_dir=tmp_path / "theirs")
     theirs.fit(Toy(), toy_loader())
     assert seen == [0, 3] and patched(theirs) == []
+
+
+def test_what_the_fast_path_reads_of_torch(monkeypatch):
+    first, second, layer = torch.ones(1), torch.ones(2), torch.nn.Linear(1, 1)
+    assert [len(each) for each in internals.tensors_in(((first, 3), {"key": [second]}))] == [1, 2]
+    assert not internals.is_compiled(layer)
+    layer.compile()
+    assert internals.is_compiled(layer)
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    assert cache_dir() == internals.default_compiler_cache()

@@ -1,12 +1,15 @@
 """The blocks in sampling: weights cast once, the text read once, and a CUDA graph for each shape."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from cachetools import LRUCache
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightning_cosmos import internals
 from lightning_cosmos.errors import require
@@ -55,6 +58,7 @@ class SamplingPath:
         if not is_plain and (state := (fp8, step, weights)) != self._good_for:
             is_plain = not can_borrow(blocks)
             self._good_for = None if is_plain else state
+            _watched()[self] = {id(weight) for weight in blocks.parameters()}
             self._start(set(layers_for_float8(blocks, next(blocks.parameters()).device) if fp8 else ()))
         require(not (fp8 and is_plain), "dtype float8 needs a CosmosDiT's own blocks, without hooks. Use bfloat16.")
         self._compile, self._calls = compile, calls
@@ -120,6 +124,20 @@ class SamplingPath:
         stacks = {} if block in self._matrices else block.all_stacks()
         made = {name: _matrix(layers, dtype, layers[0] in self._fp8) for name, layers in stacks.items()}
         return with_adapters(made) if made else self._matrices[block]
+
+
+@functools.cache
+def _watched() -> WeakKeyDictionary[SamplingPath, set[int]]:
+    """Each path's weights. A fused optimizer's writes are not counted, so its step has to outdate their casts."""
+    paths: WeakKeyDictionary[SamplingPath, set[int]] = WeakKeyDictionary()
+
+    def outdate(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for path, weights in list(paths.items()):
+            if any(id(weight) in weights for group in optimizer.param_groups for weight in group["params"]):
+                path._good_for = None
+
+    register_optimizer_step_post_hook(outdate)
+    return paths
 
 
 class _Graphs:

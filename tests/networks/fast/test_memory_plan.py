@@ -12,7 +12,7 @@ from lightning_cosmos.modules import DiffusionModule
 from lightning_cosmos.networks import CosmosDiT, LoRA
 from lightning_cosmos.networks.fast import memory_plan
 from lightning_cosmos.networks.fast.memory_plan import MemoryPlan
-from tests.commands import assert_same_run, fit
+from tests.commands import column, fit, load_checkpoint
 from tests.memory import Allocations
 from tests.networks.fast.tapes import Tape, use_tapes
 from tests.tiny_models import randomise
@@ -73,7 +73,8 @@ def test_graphs_wait_until_a_step_is_known_to_fit(tmp_path, monkeypatch, capsys,
     fit(tmp_path / "auto", settings | {"model.cuda_graphs": True, "model.activation_checkpointing": "auto"})
     assert Tape.replays == (3 * 4 if room else 0)
     assert capsys.readouterr().out.count("1 of 2 blocks are recomputed wholly") == (not room)
-    assert_same_run(tmp_path / "auto", tmp_path / "plain")
+    torch.testing.assert_close(*(column(tmp_path / run, "train/loss") for run in ("auto", "plain")), rtol=0, atol=0)
+    torch.testing.assert_close(*(dict(load_checkpoint(tmp_path / run)["state_dict"]) for run in ("auto", "plain")))
 
 
 @pytest.mark.gpu

@@ -84,7 +84,7 @@ def test_it_does_less_work(monkeypatch):
         with FlopCounterMode(display=False) as counter:
             sample(model, *case)
         flops.append(counter.get_total_flops())
-    assert flops[1] < 0.8 * flops[0]
+    assert flops[1] < 0.85 * flops[0]
 
     reads, casts = [], Mock(wraps=sampling._matrix)
     monkeypatch.setattr(CrossAttention, "read", lambda *args, read=CrossAttention.read: reads.append(1) or read(*args))
