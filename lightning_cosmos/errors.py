@@ -19,6 +19,10 @@ class InputError(CosmosError, ValueError):
     """An argument, config or file cannot be used."""
 
 
+class UnavailableEncoder(InputError):
+    """It cannot be loaded. A run from a cache or from precomputed embeddings can go on without it."""
+
+
 class RunError(CosmosError, RuntimeError):
     """A run cannot go on safely."""
 

@@ -21,6 +21,7 @@ ARCHITECTURE = {
     "patch_size": (1, 2, 2),
     "rope_scale": (1.0, 3.0, 3.0),
 }
+TEXT2IMAGE = {"in_channels": 16, "rope_scale": (1.0, 4.0, 4.0)}
 PROJECTION = {
     "use_crossattn_projection": True,
     "crossattn_proj_in_channels": WIDE_TEXT_WIDTH,
@@ -50,10 +51,10 @@ def without_torchvision(model):
     """diffusers resizes the padding mask with torchvision. Hand it the mask as one more condition channel instead."""
 
     def join_masks(module, args, kwargs):
-        mask, padding = kwargs["condition_mask"], kwargs["padding_mask"]
-        step = padding.shape[-1] // mask.shape[-1]
-        padding = padding[:, :, None, ::step, ::step].expand_as(mask)
-        return args, {**kwargs, "condition_mask": torch.cat([mask, padding], 1)}
+        like, mask, padding = kwargs["hidden_states"][:, :1], kwargs.get("condition_mask"), kwargs["padding_mask"]
+        step = padding.shape[-1] // like.shape[-1]
+        padding = padding[:, :, None, ::step, ::step].expand_as(like)
+        return args, {**kwargs, "condition_mask": padding if mask is None else torch.cat([mask, padding], 1)}
 
     model.register_to_config(concat_padding_mask=False)
     model.register_forward_pre_hook(join_masks, with_kwargs=True)
@@ -82,12 +83,13 @@ def call_diffusers(model, x_BCTHW, timestep, text_BLE, condition_mask, padding_m
     ).sample
 
 
-def vae(seed=0):
-    from diffusers import AutoencoderKLWan
+def vae(seed=0, kind="AutoencoderKLWan", **changes):
+    import diffusers
 
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        return AutoencoderKLWan(base_dim=8, z_dim=16, dim_mult=[1, 1, 1, 1], num_res_blocks=1).eval()
+        settings = {"base_dim": 8, "z_dim": 16, "dim_mult": [1, 1, 1, 1], "num_res_blocks": 1, **changes}
+        return getattr(diffusers, kind)(**settings).eval()
 
 
 def t5():
@@ -100,8 +102,70 @@ def t5():
     return randomise(T5EncoderModel(config), 0), tokenizer
 
 
+def qwen_tokenizer():
+    """Qwen's, with a token for each byte, and a chat template that writes what Qwen2.5-VL's does for text."""
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import Qwen2Tokenizer
+
+    pieces = [*sorted(ByteLevel.alphabet()), "<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    template = (
+        "{% for turn in messages %}<|im_start|>{{ turn.role + '\\n' }}"
+        "{% for part in turn.content %}{{ part.text }}{% endfor %}{{ '<|im_end|>\\n' }}{% endfor %}"
+    )
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    return Qwen2Tokenizer(vocab=vocabulary, merges=[], extra_special_tokens=pieces[-2:], chat_template=template)
+
+
+_QWEN = {"vocab_size": 259, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+_QWEN |= {"bos_token_id": None, "eos_token_id": None}
+
+
+def reason1():
+    """The whole model, with its vision tower and head, and its tokenizer."""
+    from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration
+
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [3, 2, 2]}
+    text = {**_QWEN, "hidden_size": 28, "num_hidden_layers": 3, "rope_parameters": rope}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 28}
+    config = Qwen2_5_VLConfig(text_config=text, vision_config=vision)
+    return randomise(Qwen2_5_VLForConditionalGeneration(config), 0), qwen_tokenizer()
+
+
+def anima(seed=0):
+    """The parts of its pipeline, by the names of their folders."""
+    from diffusers import AnimaTextConditioner
+    from transformers import Qwen3Config, Qwen3Model
+
+    rope = {"rope_type": "default", "rope_theta": 1e6}
+    config = Qwen3Config(**_QWEN, hidden_size=24, head_dim=8, num_hidden_layers=2, rope_parameters=rope)
+    adapter = AnimaTextConditioner(24, TEXT_WIDTH, TEXT_WIDTH, 2, num_attention_heads=2, target_vocab_size=70)
+    return {
+        "transformer": transformer(seed, **TEXT2IMAGE),
+        "text_encoder": randomise(Qwen3Model(config), 0),
+        "text_conditioner": randomise(adapter, seed),
+        "tokenizer": qwen_tokenizer(),
+        "t5_tokenizer": t5()[1],
+        "vae": vae(kind="AutoencoderKLQwenImage"),
+    }
+
+
+def parts_of(family, seed=0):
+    """Those of the pipeline of Text2Image, Video2World, Predict2.5 or Anima."""
+    if family == "Anima":
+        return anima(seed)
+    encoder, tokenizer = reason1() if family == "Predict2.5" else t5()
+    network = transformer(seed, predict2_5=family == "Predict2.5", **(TEXT2IMAGE if family == "Text2Image" else {}))
+    return {"transformer": network, "text_encoder": encoder, "tokenizer": tokenizer, "vae": vae()}
+
+
+def write_parts(folder, parts):
+    for name, part in parts.items():
+        part.save_pretrained(folder / name)
+    return folder
+
+
 def write_pipeline(folder, seed=0, *, predict2_5=False, sharded=False):
-    """A diffusers pipeline folder. Predict2.5's has no text encoder, since we read none of that kind."""
+    """A diffusers pipeline folder. Predict2.5's is without its text encoder; `parts_of` has the whole."""
     transformer(seed, predict2_5=predict2_5).save_pretrained(
         folder / "transformer", max_shard_size="40KB" if sharded else "1GB"
     )

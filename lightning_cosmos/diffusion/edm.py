@@ -1,19 +1,21 @@
+import itertools
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
-from lightning_cosmos.diffusion.objective import Net, Objective, check_choices, per_frame, to_uniform
-from lightning_cosmos.diffusion.solvers import Level, Solver, solve
+from lightning_cosmos.diffusion.objective import Net, check_choices, per_frame, to_uniform
+from lightning_cosmos.diffusion.sampling import SampledObjective
+from lightning_cosmos.diffusion.solvers import Level, Solver, karras_sigmas, solve
 from lightning_cosmos.errors import require
 
-_RHO = 7
+Sampler = Literal["edm", "diffusers"]
 
 
 @dataclass(kw_only=True)
-class EDM(Objective):
+class EDM(SampledObjective):
     """The objective of Predict2: Karras et al. 2022, "Elucidating the Design Space of Diffusion-Based Models".
 
     Args:
@@ -29,6 +31,8 @@ class EDM(Objective):
         sigma_min: Where sampling ends.
         sigma_max: Where sampling starts.
         solver: The ODE solver; `ab2` is two-step Adams-Bashforth.
+        sampler: By default `edm`, NVIDIA's. `diffusers` gives what its Predict2 pipelines give for as many steps: Euler
+            steps, one fewer, and no final denoising.
     """
 
     scaling: Literal["edm", "rectified_flow"] = "edm"
@@ -43,9 +47,11 @@ class EDM(Objective):
     sigma_min: float = 0.0002
     sigma_max: float = 80.0
     solver: Solver = "ab2"
+    sampler: Sampler | None = None
 
     def __post_init__(self) -> None:
         check_choices(self)
+        self._check_sampling(self.sampler, get_args(Sampler))
         require(self.scaling == "edm" or self.sigma_data == 1, "EDM: rectified_flow scaling needs sigma_data: 1.")
         require(0 < self.sigma_min < self.sigma_max, "EDM: choose 0 < sigma_min < sigma_max.")
         has_level = self.sigma_conditional > 0 or (
@@ -91,13 +97,17 @@ class EDM(Objective):
 
     def sampling_levels(self, steps: int) -> list[float]:
         """The sigma of each network call, eq. 5."""
-        high, low = self.sigma_max ** (1 / _RHO), self.sigma_min ** (1 / _RHO)
-        return [(high + i / steps * (low - high)) ** _RHO for i in range(steps + 1)]
+        return karras_sigmas(self.sigma_max, self.sigma_min, steps)
 
     def sample(self, net: Net, noise: Tensor, latents: Tensor, given_BT: Tensor, steps: int) -> Tensor:
-        levels = [Level(1.0, sigma) for sigma in self.sampling_levels(steps)]
-
         def denoise(x: Tensor, level: Level) -> Tensor:
             return self.denoise(net, x, x.new_full(given_BT.shape, level.sigma), latents, given_BT)
 
-        return solve(denoise, noise * self.sigma_max, levels, self.solver) / self.sigma_data
+        x = noise * self.sigma_max
+        if self.sampler == "diffusers":
+            require(steps > 1, "The `diffusers` sampler needs 2 or more steps.")
+            for sigma, lower in itertools.pairwise(karras_sigmas(self.sigma_max, self.sigma_min, steps - 1)):
+                x = torch.lerp(denoise(x, Level(1.0, sigma)), x, lower / sigma)
+            return x / self.sigma_data
+        levels = [Level(1.0, sigma) for sigma in self.sampling_levels(steps)]
+        return solve(denoise, x, levels, self.solver) / self.sigma_data

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 Solver = Literal["euler", "ab2", "unipc"]
+_RHO = 7
 
 
 class Level(NamedTuple):
@@ -20,6 +21,12 @@ class Level(NamedTuple):
     @property
     def log_snr(self) -> float:
         return math.log(self.alpha / self.sigma)
+
+
+def karras_sigmas(high: float, low: float, steps: int) -> list[float]:
+    """The ends of so many steps: Karras et al. 2022, eq. 5."""
+    high, low = high ** (1 / _RHO), low ** (1 / _RHO)
+    return [(high + i / steps * (low - high)) ** _RHO for i in range(steps + 1)]
 
 
 def solve(denoise: Callable[[Tensor, Level], Tensor], x: Tensor, levels: Sequence[Level], solver: Solver) -> Tensor:

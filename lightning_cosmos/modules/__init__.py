@@ -8,6 +8,7 @@ from lightning_cosmos.modules.diffusion import DiffusionModule
 from lightning_cosmos.modules.inputs import ModelInputs
 from lightning_cosmos.modules.policy.augmentation import Augmentation
 from lightning_cosmos.modules.policy.module import PolicyModule
+from lightning_cosmos.modules.released import released_module
 from lightning_cosmos.modules.schedules import LambdaLinear
 
 if TYPE_CHECKING:
@@ -15,5 +16,5 @@ if TYPE_CHECKING:
     from lightning_cosmos.runs.loading import load_module
 
 __all__ = ["CosmosModule", "DiffusionModule", "LambdaLinear", "ModelInputs", "export_run", "load_module"]
-__all__ += ["Augmentation", "PolicyModule"]
+__all__ += ["Augmentation", "PolicyModule", "released_module"]
 __getattr__ = _on_first_use(export_run="runs.exporting", load_module="runs.loading")

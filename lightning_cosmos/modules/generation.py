@@ -7,32 +7,24 @@ import torch
 from torch import Tensor
 
 from lightning_cosmos.contracts import Batch, derive_seed
-from lightning_cosmos.diffusion import Conditioning, Objective
+from lightning_cosmos.diffusion import Conditioning
 from lightning_cosmos.errors import require
-from lightning_cosmos.modules.inference import Inference, Precision
+from lightning_cosmos.modules.inference import Precision
 from lightning_cosmos.modules.inputs import ModelInputs
+from lightning_cosmos.modules.negative_prompt import NegativePrompt
 
 
-class Generation(Inference):
-    objective: Objective
+class Generation(NegativePrompt):
     conditioning: Conditioning
 
     def sample_size(self, frames: int | None, height: int | None, width: int | None) -> tuple[int, int, int]:
-        """These, with the training size for those that are None."""
-        known = zip((frames, height, width), self.clip_size or (None,) * 3, strict=True)
+        """These, with the training size, or else the released model's, for those that are None."""
+        usual = self.clip_size or self.release_size() or (None,) * 3
+        known = zip((frames, height, width), usual[:3], strict=True)
         size: Any = tuple(trained if chosen is None else chosen for chosen, trained in known)
         require(None not in size, "The size of the training clips is not known. Give num_frames, height and width.")
         self.check_size(*size)
         return size
-
-    def sampling_options(self) -> dict[str, Any]:
-        """The arguments of `generate` that `cosmos sample` uses unless it is given others."""
-        return {"guidance": None}
-
-    def standing_captions(self) -> list[str]:
-        """The captions that sampling needs besides the prompts. A latent cache holds their embeddings too."""
-        negative = self.sampling_options().get("negative_prompt")
-        return [negative] if isinstance(negative, str) else []
 
     @torch.no_grad()
     def generate(
@@ -44,7 +36,7 @@ class Generation(Inference):
         width: int | None = None,
         given: Tensor | None = None,
         negative_prompt: str | Tensor | None = None,
-        steps: int = 35,
+        steps: int | None = 35,
         guidance: float | None = 0.0,
         seed: int = 0,
         extra_inputs: Mapping[str, Any] | None = None,
@@ -60,9 +52,9 @@ class Generation(Inference):
             height: In pixels.
             width: In pixels.
             given: uint8 frames (B or 1, 3, n, H, W) that the clips start with.
-            negative_prompt: What guidance steers away from. By default no text.
-            steps: Sampler steps.
-            guidance: Classifier-free guidance; 0 is none. None is the model's own: 7 on latents, 1 on pixels.
+            negative_prompt: What guidance steers away from. By default the model's own, or else no text.
+            steps: Sampler steps. None is the model's own.
+            guidance: Classifier-free guidance; 0 is none. None is the model's own.
             seed: Clip i has the same noise for the same seed.
             extra_inputs: Keyword arguments for the network, each an array with B rows or one.
             dtype: The network's precision. By default that of an enclosing autocast, else bfloat16 on a GPU.
@@ -103,30 +95,44 @@ class Generation(Inference):
             given_BT = (torch.arange(frames, device=self.device) < first).expand(len(latents), -1)
         extra = {name: value[rows] if isinstance(value, Tensor) else value for name, value in extra.items()}
         inputs = ModelInputs(latents[rows], text, given_BT[rows], extra=extra)
+        guidance = options.get("guidance", 0)
+        if (self._own_guidance() if guidance is None else guidance) and options.get("negative") is None:
+            options["negative"] = self._or_no_text(self._negative_for(batch, has_prompts=bool(prompts)), text)
         return self.tokenizer.decode(self.generate_latents(inputs, **options))
 
     @torch.no_grad()
     def generate_latents(
         self,
         inputs: ModelInputs,
-        steps: int = 35,
+        steps: int | None = 35,
         guidance: float | None = 0.0,
         seed: int | Sequence[int] = 0,
         negative: Any = None,
     ) -> Tensor:
         """Keep any given frames of `inputs.latents` and generate the others. `negative` is a text embedding.
 
-        With a seed for each sample, each gets the noise that it would get alone.
+        With a seed for each sample, each gets the noise that it would get alone. None stands for the model's own
+        `steps`, `guidance` or `negative`.
         """
+        own_steps, own_guidance = self._own_steps(), self._own_guidance()
+        steps, guidance = own_steps if steps is None else steps, own_guidance if guidance is None else guidance
         require(steps >= 1, f"steps is {steps}; use 1 or more.")
         latents, text, given_BT, _, extra = inputs
         given_BT = torch.zeros_like(latents[:, 0, :, 0, 0], dtype=torch.bool) if given_BT is None else given_BT
-        guidance = (7.0 if self.tokenizer.spatial > 1 else 1.0) if guidance is None else guidance
-        negative = self._no_text(text).expand_as(text) if negative is None else negative.expand(len(text), -1, -1)
+        if negative is None:
+            negative = self._or_no_text(self.negative_embedding(), text) if guidance else text
+        text, negative = self._same_width(text, negative.expand(len(text), -1, -1))
         places = [(each, 0) for each in seed] if isinstance(seed, Sequence) else [(seed, i) for i in range(len(text))]
         noise = self._normals([derive_seed("sample", *place) for place in places], latents[0].numel())
         with self._sampler_net(ModelInputs(latents, text, given_BT, extra=extra), negative, guidance, steps) as net:
             return self.objective.sample(net, self._shaped_noise(noise, latents), latents, given_BT, steps)
+
+    def _or_no_text(self, negative: Tensor | None, text: Tensor) -> Tensor:
+        return self._no_text(text).expand_as(text) if negative is None else negative.to(text)
+
+    def _no_text(self, text: Tensor) -> Tensor:
+        is_unused = self.training and torch.is_grad_enabled() and not self.conditioning.text_dropout
+        return text.new_zeros(()) if is_unused else super()._no_text(text)  # an encoder may have to load for it
 
 
 def _rows(name: str, value: Any, text: Tensor) -> Tensor:

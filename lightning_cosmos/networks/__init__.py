@@ -1,6 +1,8 @@
 """Denoising networks, their adapters, and the frozen encoders around them."""
 
 from lightning_cosmos import _answer_for
+from lightning_cosmos.networks.encoders.anima import AnimaTextEncoder
+from lightning_cosmos.networks.encoders.reason1 import Reason1TextEncoder
 from lightning_cosmos.networks.encoders.text import HashTextEncoder, T5TextEncoder, TextEncoder
 from lightning_cosmos.networks.encoders.tokenizers import PixelTokenizer, Tokenizer, WanTokenizer
 from lightning_cosmos.networks.lora import LoRA
@@ -11,4 +13,5 @@ from lightning_cosmos.networks.projection import Projection
 
 __all__ = ["CosmosDiT", "LoRA", "Network", "PolicyDiT", "Projection"]
 __all__ += ["HashTextEncoder", "PixelTokenizer", "T5TextEncoder", "TextEncoder", "Tokenizer", "WanTokenizer"]
+__all__ += ["AnimaTextEncoder", "Reason1TextEncoder"]
 _answer_for(__name__, "dit", "text_encoders", "tokenizers")

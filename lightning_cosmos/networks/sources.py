@@ -78,7 +78,7 @@ def _from_hub(source: str, parts: tuple[str, ...]) -> Path:
         folder = fetch("config.json", *(f"{part}/*" for part in parts))
         if (folder / parts[0]).is_dir():
             return folder
-        folder = fetch("*.json", "*.model", "*.safetensors")  # a repository of one model
+        folder = fetch("*.json", "*.model", "merges.txt", "*.safetensors")  # a repository of one model
         return folder if any(folder.glob("*.safetensors")) else fetch("pytorch_model*.bin")
     except hub.errors.GatedRepoError as error:
         raise InputError(

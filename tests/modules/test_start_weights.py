@@ -204,7 +204,8 @@ def test_a_run_keeps_the_rope_scale_that_it_trained_with(tmp_path, monkeypatch, 
     unbroken = train(module(pretrained_rope_scale=(1, 3, 3)), tmp_path / "unbroken")
     train(module(pretrained_rope_scale=(1, 3, 3)), tmp_path / "run", steps=1)
     if is_released:
-        monkeypatch.setattr(releases, "RELEASES", [releases.Release("Tiny", "Video2World", 32, (1.0, 4.0, 4.0))])
+        tiny = releases.ANIMA._replace(name="Tiny", family="Video2World", width=32, rope_scale=(1.0, 4.0, 4.0))
+        monkeypatch.setattr(releases, "RELEASES", [tiny])
     for later in (train(module(), tmp_path / "run"), started(module(init_from=str(tmp_path / "run")))):
         assert torch.equal(output(later.net), output(unbroken.net))
     assert ("trained with rope_scale (1, 3, 3), which it keeps" in capsys.readouterr().err) == is_released

@@ -6,8 +6,9 @@ from typing import Any, Self
 
 import torch
 
-from lightning_cosmos.errors import InputError, explained, require
+from lightning_cosmos.errors import InputError, UnavailableEncoder, explained, require
 from lightning_cosmos.networks import sources, weight_files
+from lightning_cosmos.networks.encoders.vae_files import as_vae_folder
 from lightning_cosmos.storage.recipes import Recorded
 from lightning_cosmos.storage.redaction import redact
 
@@ -59,7 +60,7 @@ class PretrainedEncoder(Encoder):
 
     def _config(self, root: Path, part: str) -> tuple[Path, dict[str, Any]]:
         """The folder of this part of a pipeline, or `root` if that is the part itself, and its settings."""
-        folder = sources.component(root, part)
+        folder = as_vae_folder(root) if part == "vae" and root.is_file() else sources.component(root, part)
         file = folder / "config.json"
         config = json.loads(file.read_bytes()) if file.is_file() else None
         if not config or config.get("_class_name") == "CosmosTransformer3DModel":
@@ -77,16 +78,22 @@ class PretrainedEncoder(Encoder):
         """The model, and its library's report on the loading."""
         raise NotImplementedError
 
+    def _checked_model(self) -> Any:
+        name = type(self).__name__
+        require(self.source, f"{name} needs a source: a local folder or a Hugging Face id.")
+        failure = explained(InputError, f"{name} cannot load {self.source}", "Check its source.")
+        with failure, torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+            model, report = self._load(str(self.source))
+        if missing := sorted(report["missing_keys"]):  # the libraries would only warn, and use random values
+            raise InputError(f"{self.source} lacks {missing[0]}, which {name} needs. Check its source.")
+        return model.eval().requires_grad_(False)
+
     def model(self, device: torch.device) -> Any:
         if self._model is None:
-            name = type(self).__name__
-            require(self.source, f"{name} needs a source: a local folder or a Hugging Face id.")
-            failure = explained(InputError, f"{name} cannot load {self.source}", "Check its source.")
-            with failure, torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-                model, report = self._load(str(self.source))
-            if missing := sorted(report["missing_keys"]):  # the libraries would only warn, and use random values
-                raise InputError(f"{self.source} lacks {missing[0]}, which {name} needs. Check its source.")
-            self._model = model.eval().requires_grad_(False)
+            try:
+                self._model = self._checked_model()
+            except InputError as error:
+                raise UnavailableEncoder(str(error)) from error
         if self._model.device != device:
             self._model.to(device)
         return self._model

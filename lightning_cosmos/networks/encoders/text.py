@@ -2,8 +2,9 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from lightning_cosmos.contracts import derive_seed, pad_text
 from lightning_cosmos.errors import optional_import, require
 from lightning_cosmos.networks import sources
 from lightning_cosmos.networks.encoders.base import Encoder, PretrainedEncoder
+
+_BY_MODEL_TYPE = {"t5": "T5TextEncoder", "qwen2_5_vl": "Reason1TextEncoder", "qwen3": "AnimaTextEncoder"}
 
 
 @dataclass(kw_only=True)
@@ -79,14 +82,8 @@ class T5TextEncoder(PretrainedEncoder, TextEncoder):
         transformers = optional_import("transformers")
         root = sources.locate(source, "text_encoder", "tokenizer")
         folder, config = self._config(root, "text_encoder")
-        kind = config.get("model_type")
-        require(kind == "t5", f"{source} has a {kind} text encoder, not T5. Give precomputed embeddings instead.")
-        vocabulary = sources.component(root, "tokenizer")
-        require(  # transformers would make up an empty one
-            any((vocabulary / name).exists() for name in ("tokenizer.json", "spiece.model")),
-            f"{source} has no tokenizer.json or spiece.model. Give the whole pipeline, or a whole T5 model.",
-        )
-        self._tokenizer = transformers.AutoTokenizer.from_pretrained(vocabulary, local_files_only=True)
+        require_kind(config, "T5TextEncoder", source)
+        self._tokenizer = load_tokenizer(sources.component(root, "tokenizer"), source)
         return transformers.T5EncoderModel.from_pretrained(
             folder, dtype=getattr(torch, self.dtype), **self._loading_options(folder)
         )
@@ -97,3 +94,20 @@ class T5TextEncoder(PretrainedEncoder, TextEncoder):
         ids = self._tokenizer(caption, truncation=True, max_length=self.max_length, return_tensors="pt").input_ids
         with torch.autocast(device.type, enabled=False):
             return model(ids.to(device, non_blocking=True)).last_hidden_state[0]
+
+
+def require_kind(config: Mapping[str, Any], encoder: str, source: str) -> None:
+    """`config` is that of a transformers model."""
+    kind = str(config.get("model_type"))
+    reader = _BY_MODEL_TYPE.get(kind.removesuffix("_text"))
+    remedy = f"Set --model.text_encoder to {reader}." if reader else "Give precomputed embeddings instead."
+    require(reader == encoder, f"{source} has a {kind} text encoder, which {encoder} does not read. {remedy}")
+
+
+def load_tokenizer(folder: Path, source: str) -> Any:
+    require(  # transformers would make up an empty one
+        any((folder / name).exists() for name in ("tokenizer.json", "spiece.model", "vocab.json")),
+        f"{source} has no tokenizer.json or other vocabulary. Give the whole pipeline, or a whole text model.",
+    )
+    tokenizers = optional_import("transformers").AutoTokenizer
+    return tokenizers.from_pretrained(folder, local_files_only=True, padding_side="right", truncation_side="right")

@@ -21,6 +21,8 @@ from lightning_cosmos.parallel import sharding
 from lightning_cosmos.storage.recipes import class_path, describe
 from lightning_cosmos.storage.redaction import redact
 
+_BASE_FPS = 24
+
 
 class CosmosDiT(Network):
     """The diffusion transformer of Cosmos Predict2 and Predict2.5. The defaults are Predict2-2B Video2World.
@@ -194,8 +196,12 @@ class CosmosDiT(Network):
         *,
         condition_mask: Tensor | None = None,
         padding_mask: Tensor | None = None,
+        fps: Tensor | None = None,
     ) -> Tensor:
-        """`timestep` is (B,) or (B, T), `condition_mask` (B, T), and `padding_mask` (B, 1, H, W) at any resolution."""
+        """`timestep` is (B,) or (B, T), `condition_mask` (B, T), and `padding_mask` (B, 1, H, W) at any resolution.
+
+        `fps` (B,) stretches time by 24 / fps, as diffusers' Video2World pipeline does. The released recipes give none.
+        """
         (B, _, T, H, W), (_, p_h, p_w) = x_BCTHW.shape, self.config["patch_size"]
         self._check_inputs(x_BCTHW, text_BLE)
         blank = x_BCTHW.new_zeros(()).expand(B, 1, T, H, W)
@@ -211,7 +217,8 @@ class CosmosDiT(Network):
         x = embed(patches.reshape(B, T, rows * columns, -1).to(self.proj_out.weight.dtype))
 
         time, shared = self.time_embed(timestep.reshape(B, -1).expand(B, T))
-        rope = rope_table((T, rows, columns), self.config["attention_head_dim"], self.config["rope_scale"], x.device)
+        head_dim, time_step = self.config["attention_head_dim"], 1 if fps is None or T == 1 else _time_step(fps)
+        rope = rope_table((T, rows, columns), head_dim, self.config["rope_scale"], x.device, time_step)
         final_modulation = self.norm_out(time, shared)
         x = self.run_blocks(x, *self.once(self._text, text_BLE, x.dtype), time, shared, rope)
         x = self.proj_out(add_and_modulate(x, *final_modulation)[1])
@@ -257,3 +264,9 @@ class CosmosDiT(Network):
         attention = 4 * S * (S + L) * D
         passes = 3 if self.proj_out.weight.requires_grad else 2  # frozen weights get no gradient
         return config["num_layers"] * (passes * linear + 3 * attention)
+
+
+def _time_step(fps_B: Tensor) -> float:
+    rates = fps_B.unique().tolist()
+    require(len(rates) == 1 and rates[0] > 0, f"A batch needs one fps above 0, not {rates}. In training set data.fps.")
+    return _BASE_FPS / rates[0]

@@ -66,7 +66,8 @@ def _only_adapters(source: str) -> str:
     )
 
 
-def _read_single_file(file: Path, source: str, ema: bool | None, given: Mapping[str, Any]) -> Pretrained:
+def _read_state(file: Path, source: str, ema: bool | None) -> tuple[dict[str, Any], str, Mapping[str, Any]]:
+    """The network's entries, the prefix that they had, and our notes."""
     state, notes = weight_files.read_weights(file)
     require(isinstance(state, dict), f"{source} holds no state dict. Give NVIDIA's .pt file or a diffusers folder.")
     require(VERSION_KEY not in state, f"{source} is a training checkpoint. Use --model.init_from or `cosmos export`.")
@@ -75,8 +76,20 @@ def _read_single_file(file: Path, source: str, ema: bool | None, given: Mapping[
     require(not state or not all(".lora_" in key or key.endswith(".alpha") for key in state), _only_adapters(source))
     layouts.refuse_other_models(state, source)
     prefix = state_dicts.network_prefix(state, layouts.LANDMARKS, ema, source)
-    weights = layouts.from_native({k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)})
-    native = not any(name.startswith(f"{prefix}transformer_blocks.") for name in state)
+    return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}, prefix, notes
+
+
+def read_text_adapter(file: Path, source: str, ema: bool | None = None) -> dict[str, Tensor]:
+    """Anima's, from a single file of its network. Other models' have none."""
+    state, start = _read_state(file, source, ema)[0], layouts.TEXT_ADAPTER
+    return {name.removeprefix(start): tensor for name, tensor in state.items() if name.startswith(start)}
+
+
+def _read_single_file(file: Path, source: str, ema: bool | None, given: Mapping[str, Any]) -> Pretrained:
+    state, prefix, notes = _read_state(file, source, ema)
+    own = {name: value for name, value in state.items() if not name.startswith(layouts.TEXT_ADAPTER)}
+    weights = layouts.from_native(own)
+    native = not any(name.startswith("transformer_blocks.") for name in state)
 
     def name_in_file(name: str) -> str:
         return prefix + (layouts.native_name(name) if native else name)
@@ -87,7 +100,8 @@ def _read_single_file(file: Path, source: str, ema: bool | None, given: Mapping[
     except KeyError as error:
         problem = f"{name_in_file(error.args[0])} is missing, or has too few or too many dimensions"
         raise InputError(f"The weights in {source} do not fit: {problem}. Give a whole Predict2 model.") from error
-    if not recorded and (release := releases.identify(found)):
+    release = releases.ANIMA if len(own) < len(state) else releases.identify(found)
+    if release and not recorded:
         return Pretrained({**found, "rope_scale": release.rope_scale}, weights, name_in_file, release=release.name)
     return Pretrained({**found, **recorded}, weights, name_in_file)
 

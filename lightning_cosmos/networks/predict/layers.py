@@ -22,7 +22,9 @@ from lightning_cosmos.networks.projection import Projection, any_wrapped, projec
 Text = Tensor | tuple[Tensor, ...]  # embeddings, or a block's keys and values of them
 
 
-def rope_table(grid: tuple[int, ...], head_dim: int, scale: tuple[float, ...], device: torch.device) -> Tensor:
+def rope_table(
+    grid: tuple[int, ...], head_dim: int, scale: tuple[float, ...], device: torch.device, time_step: float = 1
+) -> Tensor:
     """Cosines and sines, (tokens, 2, head_dim / 2). A head's channels are divided between time, height and width."""
     spatial = head_dim // 6 * 2
     angles = []
@@ -30,6 +32,7 @@ def rope_table(grid: tuple[int, ...], head_dim: int, scale: tuple[float, ...], d
         base = 10_000 * scale[axis] ** (width / (width - 2))  # NTK scaling stretches the slowest wave by `scale`
         frequencies = base ** -(torch.arange(0, width, 2, device=device, dtype=torch.float32) / width)
         positions = torch.arange(grid[axis], device=device, dtype=torch.float32)
+        positions = positions * time_step if axis == 0 and time_step != 1 else positions
         shape = [size if other == axis else 1 for other, size in enumerate(grid)]
         angles.append((positions[:, None] * frequencies).view(*shape, -1).expand(*grid, -1))
     joined = torch.cat(angles, dim=-1).flatten(0, 2)

@@ -40,7 +40,8 @@ LANDMARKS = (
     "patch_embed.proj.weight",
     "time_embed.norm.weight",
 )
-_OTHER_MODELS = {"llm_adapter.": "Anima", "blocks.block0.": "Cosmos 1", "control_blocks.": "Cosmos Transfer"}
+TEXT_ADAPTER = "llm_adapter."  # Anima's, which its single files keep inside the network
+_OTHER_MODELS = {"blocks.block0.": "Cosmos 1", "control_blocks.": "Cosmos Transfer"}
 _NATIVE_BOOKKEEPING = re.compile(r"^accum_|^pos_embedder\.|_extra_state$")
 
 

@@ -80,7 +80,7 @@ def test_sources_that_hold_something_else(pipeline):
         (T5TextEncoder, pipeline / "transformer", "holds no text_encoder.*--model.text_encoder.source"),
         (WanTokenizer, pipeline / "text_encoder", "another model than the Wan2.1 VAE"),
         (T5TextEncoder, pipeline / "text_encoder", "no tokenizer.json"),
-        (T5TextEncoder, pipeline / "reason", "not T5. Give precomputed embeddings"),
+        (T5TextEncoder, pipeline / "reason", "Set --model.text_encoder to Reason1TextEncoder"),
     ]:
         with pytest.raises(InputError, match=message):
             kind(source=str(source)).model(CPU)

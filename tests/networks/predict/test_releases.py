@@ -59,7 +59,7 @@ def test_a_file_of_no_released_size_has_to_be_told_its_rope_scale(tmp_path):
 
 @pytest.mark.parametrize(
     ("key", "model"),
-    [("net.llm_adapter.embed.weight", "Anima"), ("net.blocks.block0.blocks.0.block.attn.to_q.0.weight", "Cosmos 1")],
+    [("net.control_blocks.0.mlp.weight", "Cosmos Transfer"), ("net.blocks.block0.blocks.0.block.attn.to_q.0.weight", "Cosmos 1")],
 )
 def test_a_related_model_is_named(tmp_path, key, model):
     torch.save({**native_state(transformer()), key: torch.ones(2, 2)}, tmp_path / "model.pt")

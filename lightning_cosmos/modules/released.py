@@ -1,0 +1,52 @@
+"""A released model as its makers run it, with no config and no run."""
+
+import os
+from typing import Any
+
+import torch
+
+from lightning_cosmos import storage
+from lightning_cosmos.diffusion import Conditioning
+from lightning_cosmos.errors import InputError, log
+from lightning_cosmos.modules.diffusion import DiffusionModule
+from lightning_cosmos.modules.sampling_settings import objective_class
+from lightning_cosmos.networks import AnimaTextEncoder, CosmosDiT, Reason1TextEncoder, T5TextEncoder, WanTokenizer
+from lightning_cosmos.networks.recognition import Release, is_released_file, named_release, recognise
+
+_TEXT_ENCODERS: dict[str, Any] = {"Predict2.5": Reason1TextEncoder, "Anima": AnimaTextEncoder}
+_CONDITIONING: dict[str, dict[str, Any]] = {
+    "Predict2.5": {"frame_probabilities": [0.5, 0.25, 0.25]},
+    "Anima": {"text_dropout": 0.0},
+}
+
+
+def released_module(source: storage.Location, *, model: str | None = None, **arguments: Any) -> DiffusionModule:
+    """A released model with its own objective, sampler, VAE and text encoder, ready to `generate`.
+
+    Args:
+        source: A diffusers pipeline folder, a Hugging Face id, or a single file. The encoders for a single file come
+            from the model's pipeline on Hugging Face.
+        model: Its name, such as `Predict2.5-2B/pre-trained`. By default it is recognised by its files and their names.
+        arguments: Replace or add to those of the `DiffusionModule`.
+    """
+    source, ema = os.fspath(source), arguments.get("pretrained_ema")
+    net = arguments.pop("net", None) or CosmosDiT.from_pretrained(source, ema=ema, meta_init=True)
+    release = named_release(model) if model else recognise(net, source)
+    if release is None:
+        shown = storage.redact(source)
+        raise InputError(f"{shown} is no released model, so its objective and encoders are unknown. Give its run.")
+    log.info(f"Taking {storage.redact(source)} as {release.name}.")
+    parts = _parts(release, release.pipeline if is_released_file(net, source, ema) else source)
+    module = DiffusionModule(**{**parts, **arguments}, net=net, pretrained=source)
+    module.configure_model()
+    return module.eval()
+
+
+def _parts(release: Release, pipeline: str) -> dict[str, Any]:
+    text_encoder = _TEXT_ENCODERS.get(release.family, T5TextEncoder)
+    return {
+        "objective": objective_class(release)(sample_as=release.name, **release.objective),
+        "tokenizer": WanTokenizer(source=pipeline),
+        "text_encoder": text_encoder(source=pipeline, dtype="bfloat16" if torch.cuda.is_available() else "float32"),
+        "conditioning": Conditioning(frame_dropout=0.0, **_CONDITIONING.get(release.family, {})),
+    }

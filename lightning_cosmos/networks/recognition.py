@@ -1,0 +1,43 @@
+"""Which released model a source holds."""
+
+from torch import nn
+
+from lightning_cosmos.errors import InputError
+from lightning_cosmos.networks import sources
+from lightning_cosmos.networks.predict.dit import CosmosDiT
+from lightning_cosmos.networks.predict.files import open_pretrained, read_text_adapter
+from lightning_cosmos.networks.predict.releases import ANIMA, RELEASES, Release, Size, identify, nearest
+from lightning_cosmos.networks.weight_files import DIFFUSERS_STEM
+
+__all__ = ["ANIMA", "Release", "Size", "is_released_file", "named_release", "recognise"]
+
+
+def named_release(name: str) -> Release:
+    for release in RELEASES:
+        if release.name.lower() == name.lower().removeprefix("nvidia/cosmos-"):
+            return release
+    raise InputError(f"No released model is called {name}. Use one of {', '.join(each.name for each in RELEASES)}.")
+
+
+def recognise(net: nn.Module, source: str) -> Release | None:
+    """`net` has the sizes of the network in `source`."""
+    if not isinstance(net, CosmosDiT) or net.config["out_channels"] != 16:
+        return None
+    # A subclass may have more input channels than its base.
+    release = nearest({**net.config, "in_channels": min(net.config["in_channels"], 17)}, source)
+    return ANIMA if release and release.family == "Text2Image" and _has_text_adapter(source) else release
+
+
+def is_released_file(net: nn.Module, source: str, ema: bool | None) -> bool:
+    """Whether it is a single file with a release's very shapes. Our own exports may have been trained otherwise."""
+    if not isinstance(net, CosmosDiT) or identify(net.config) is None:
+        return False
+    return open_pretrained(source, ema, sizes_only=True).release is not None
+
+
+def _has_text_adapter(source: str) -> bool:
+    """It is all that tells Anima's files from those of Text2Image."""
+    root = sources.locate(source, "transformer", "text_conditioner")
+    if root.is_dir() or root.name.startswith(DIFFUSERS_STEM):
+        return (root / "text_conditioner").is_dir()
+    return bool(read_text_adapter(root, source))
