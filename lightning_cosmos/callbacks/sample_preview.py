@@ -17,7 +17,7 @@ from lightning_cosmos.callbacks.long_task import LongTask
 from lightning_cosmos.callbacks.power_ema import averaged_weights
 from lightning_cosmos.callbacks.timing import paused
 from lightning_cosmos.callbacks.watchdog import feed_watchdogs
-from lightning_cosmos.errors import log, require
+from lightning_cosmos.errors import UnavailableEncoder, log, require
 from lightning_cosmos.media.writing import encode_media
 from lightning_cosmos.parallel import sharding
 from lightning_cosmos.storage import uploads
@@ -35,12 +35,13 @@ class SamplePreview(LongTask):
         every_n: Optimizer steps between previews; there is also one at `max_steps`. 0 for none.
         prompts: Captions to generate.
         num_samples: How many to generate, if there are no prompts.
-        steps: Sampler steps.
+        steps: Sampler steps. None is the model's own.
         guidance: Guidance strength; 0 is none. None is the model's own, as in `cosmos sample`.
         seed: Seed of the noise.
         fps: Playback rate.
         save_dir: A path or URL. By default the trainer's `default_root_dir`.
         sample_fn: Takes the module and returns uint8 clips (B, C, T, H, W) or images (B, C, H, W).
+        on_start: Also draw before the first step of a new run, to show the model that it starts from.
     """
 
     def __init__(
@@ -49,21 +50,24 @@ class SamplePreview(LongTask):
         *,
         prompts: Sequence[str] | None = None,
         num_samples: int = 4,
-        steps: int = 35,
+        steps: int | None = 35,
         guidance: float | None = 0.0,
         seed: int = 0,
         fps: float = 8.0,
         save_dir: str | None = None,
         sample_fn: Callable[[Any], Tensor] | None = None,
+        on_start: bool = False,
     ) -> None:
         super().__init__(every_n)
-        require(min(num_samples, steps, fps) > 0, "SamplePreview: num_samples, steps and fps must be positive.")
+        are_positive = min(num_samples, 1 if steps is None else steps, fps) > 0
+        require(are_positive, "SamplePreview: num_samples, steps and fps must be positive.")
         self.prompts = [prompts] if isinstance(prompts, str) else list(prompts or [])
         self.num_samples = num_samples
         self.options = {"steps": steps, "guidance": guidance, "seed": seed}
         self.fps = fps
         self.save_dir = save_dir
         self.sample_fn = sample_fn
+        self.on_start = on_start
         self._can_sample = False
 
     def is_due(self, trainer: Trainer, iteration: int) -> bool:
@@ -76,6 +80,8 @@ class SamplePreview(LongTask):
         elif self.sample_fn is None and self.options["guidance"] == 0 and self.every_n and trainer.is_global_zero:
             log.info("Previews use no guidance, unlike `cosmos sample`. For the same, set --preview.guidance null.")
         super().on_train_start(trainer, pl_module)
+        if self.on_start and trainer.global_step == 0:
+            self.every_n_impl(trainer, pl_module, None, None, 0)
 
     def _draw(self, trainer: Trainer, module: Any, batch: Any) -> tuple[Tensor, list[str]]:
         if self.sample_fn is not None:
@@ -103,7 +109,14 @@ class SamplePreview(LongTask):
         if not self._can_sample or (needs_batch and batch is None):
             return
         with evaluating(trainer, "preview"):  # every rank draws, because a sharded model needs them all
-            clips, captions = self._draw(trainer, pl_module, batch)
+            try:
+                clips, captions = self._draw(trainer, pl_module, batch)
+            except UnavailableEncoder as error:  # training from a cache does not need it
+                if self.prompts:  # other ranks may be sampling by now
+                    raise
+                if trainer.is_global_zero:
+                    log.warning(f"there is no preview of iteration {iteration}. {error}")
+                return
             if trainer.is_global_zero:
                 self._publish(trainer, tile(clips), captions, iteration)
 

@@ -47,6 +47,7 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def changes(earlier: Mapping[str, Any], present: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     before, now = flatten(earlier), flatten(present)
+    before |= {key: False for key in now if key not in before and now[key] is False}  # a later release's switch
     return {key: (before.get(key), now.get(key)) for key in {**before, **now} if before.get(key) != now.get(key)}
 
 
