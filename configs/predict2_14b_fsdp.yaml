@@ -13,6 +13,7 @@ model:
   objective:
     class_path: lightning_cosmos.diffusion.EDM
     init_args:
+      sample_as: pretrained # its makers' guidance and negative prompt
       scaling: rectified_flow
       sigma_data: 1.0
       p_mean: 0.0

@@ -1,4 +1,4 @@
-# Fine-tune Predict2.5-2B with LoRA; needs precomputed text embeddings
+# Fine-tune Predict2.5-2B with LoRA
 trainer:
   default_root_dir: runs/predict2_5_2b_lora
   accelerator: gpu
@@ -9,9 +9,14 @@ model:
   lora: {rank: 32}
   objective:
     class_path: lightning_cosmos.diffusion.RectifiedFlow
-    init_args: {conditional_frame_timestep: 0.1}
+    init_args:
+      sample_as: pretrained # its makers' sampler, guidance and negative prompt
+      conditional_frame_timestep: 0.1 # the pre-trained and the 14B models take -1
   tokenizer:
     class_path: lightning_cosmos.networks.WanTokenizer
+  text_encoder:
+    class_path: lightning_cosmos.networks.Reason1TextEncoder
+    init_args: {dtype: bfloat16}
   conditioning: {frame_probabilities: [0.5, 0.25, 0.25], frame_dropout: 0.0}
   optimizer:
     class_path: torch.optim.AdamW

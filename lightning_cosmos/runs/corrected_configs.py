@@ -12,13 +12,14 @@ from lightning_cosmos.runs.configs import read_config, shipped_configs
 from lightning_cosmos.runs.folder import flatten, stored_config
 
 _FRAME_RATE = {"data.fps": None}
+_SAMPLING = {"model.objective.sample_as": None}  # 0.1 had no such option
 _NOISE = {"p_mean": math.log(4), "p_std": 1.2, "sigma_min": 0.01, "sigma_max": 200.0}
-_PREDICT2 = {f"model.objective.{name}": value for name, value in _NOISE.items()} | _FRAME_RATE
+_PREDICT2 = {f"model.objective.{name}": value for name, value in _NOISE.items()} | _FRAME_RATE | _SAMPLING
 _EARLIER: dict[str, dict[str, Any]] = {
     "predict2_2b_lora": _PREDICT2,
     "predict2_2b_full": _PREDICT2,
     "predict2_14b_fsdp": _PREDICT2,
-    "predict2_5_2b_lora": _FRAME_RATE,
+    "predict2_5_2b_lora": _FRAME_RATE | _SAMPLING | {"model.text_encoder": None},
 }
 
 
@@ -29,6 +30,7 @@ def with_values_kept(args: Sequence[str], run: str) -> list[str] | None:
     stored = flatten(stored_config(run) or {}) if places and run else {}
     if not stored:
         return None
+    stored = _SAMPLING | stored
     last = max(places)
     typed = {arg.partition("=")[0].removeprefix("--").replace("init_args.", "") for arg in args[last + 1 :]}
     kept = {k: v for k, v in _EARLIER[places[last]].items() if stored.get(k, ...) == v and k not in typed}

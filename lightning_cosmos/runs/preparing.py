@@ -50,7 +50,8 @@ def _prepare(model: DiffusionModule, data: Any, run: str, place: torch.device, s
     folders += [] if data.val_root is None else [(data.val_root, data.index(data.val_root))]
     frames, *size = data.clip_size
     model.check_size(frames if any(entry.kind == "video" for _, entries in folders for entry in entries) else 1, *size)
-    captions = model.standing_captions()
+    needs_encoder = any(entry.embedding is None for _, entries in folders for entry in entries)
+    captions = model.standing_captions() if needs_encoder else []
     data.latent_cache(model).prepare(folders, captions, model, place, share, data.num_workers)
 
 

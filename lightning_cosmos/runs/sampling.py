@@ -66,9 +66,12 @@ def sample_run(
     length = data.get("text_length", 512)
     text = _text(module, prompt, embedding, length)
     negative = _text(module, negative_prompt, negative_embedding, length)
+    options = module.sampling_options() | options
+    if negative is None and options["guidance"] != 0:
+        negative = module.negative_embedding()
     if module.text_encoder is not None:
         module.text_encoder.unload()  # T5-11B would take 10 GB from the sampler and the decoder
-    clips = module.generate(text, negative_prompt=negative, **module.sampling_options() | options)
+    clips = module.generate(text, negative_prompt=negative, **options)
     suffix = suffix or (".png" if size[0] == 1 else ".mp4")
     out = out or next(name for n in itertools.count() if not os.path.exists(name := f"sample-{n}{suffix}"))
     frames = clips[0].permute(1, 2, 3, 0).cpu().numpy()

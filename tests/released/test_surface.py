@@ -22,7 +22,7 @@ CORRECTED = {
     "predict2_2b_lora": PREDICT2,
     "predict2_2b_full": PREDICT2,
     "predict2_14b_fsdp": PREDICT2,
-    "predict2_5_2b_lora": FRAME_RATE,
+    "predict2_5_2b_lora": FRAME_RATE | {"model.init_args.text_encoder": "is gone"},  # it was null, and is a class
 }
 # Values that change the speed and the memory, and no result.
 FASTER = dict.fromkeys(CORRECTED, {"model.init_args.activation_checkpointing": "auto"})
@@ -76,5 +76,6 @@ def test_a_run_that_started_with_a_corrected_config_keeps_its_values(name, tmp_p
     assert with_values_kept(args, str(tmp_path)) is None  # it has trained nothing yet
     shutil.copytree(Path(__file__).parent / "3560f29/lora/checkpoints", tmp_path / "checkpoints")
     kept = [f"--{key}={json.dumps(old[key])}" for key in (key.replace("init_args.", "") for key in CORRECTED[name])]
-    assert with_values_kept(args, str(tmp_path)) == [args[0], *kept, "--data.height=704"]
+    first, *between, last = with_values_kept(args, str(tmp_path))
+    assert (first, last) == tuple(args) and set(between) == {*kept, "--model.objective.sample_as=null"}
     assert "--data.fps=null" not in (with_values_kept([*args, "--data.fps", "24"], str(tmp_path)) or [])

@@ -246,7 +246,7 @@ def test_precomputed_embeddings_need_no_text_encoder(tmp_path, capsys, predict2_
     assert_close(exported, output(load_module(run).net, width), atol=1e-4, rtol=0)
 
     sample = ["sample", run, "--steps=2", f"--out={tmp_path}/a.png"]
-    assert ("--embedding" if predict2_5 else "holds no text_encoder") in refusal(capsys, *sample, "--prompt=a cat")
+    assert "holds no text_encoder" in refusal(capsys, *sample, "--prompt=a cat")
     cosmos(*sample, f"--embedding={file}")
     guided = np.asarray(Image.open(tmp_path / "a.png"))
     cosmos(*sample, f"--embedding={file}", f"--negative_embedding={file}")
