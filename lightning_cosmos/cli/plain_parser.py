@@ -5,6 +5,8 @@ from typing import Any, NoReturn
 
 from lightning_cosmos.errors import InputError
 
+RUN_OR_MODEL = "a run folder or one checkpoint, local or s3://; or a model's folder, file or Hugging Face id"
+
 
 class Once(argparse.Action):
     """For an input that a second one would seem to add to, and would in fact replace."""
@@ -28,6 +30,10 @@ class PlainParser(argparse.ArgumentParser):
         self.add_argument("run", metavar="RUN", help=about)
         self.add_argument("--ema", action=argparse.BooleanOptionalAction, help="use the EMA weights, as by default")
         self.add_argument("--pretrained", help="where the base model is now, if it has moved")
+
+    def add_lora(self) -> None:
+        about = "merge this LoRA file in, in diffusers', peft's, ComfyUI's or kohya's format; repeatable"
+        self.add_argument("--lora", action="append", metavar="FILE[:STRENGTH]", help=about)
 
     def error(self, message: str) -> NoReturn:
         options = re.findall(r"--[\w-]+", self.format_usage())

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -11,8 +11,8 @@ from torch import nn
 from lightning_cosmos import internals
 from lightning_cosmos.errors import log, require
 from lightning_cosmos.modules.base import CosmosModule
-from lightning_cosmos.modules.exported_adapters import adapter_file, read_adapters
-from lightning_cosmos.networks import LoRA, Network
+from lightning_cosmos.modules.exported_adapters import adapter_file, start_from, without_adapters
+from lightning_cosmos.networks import LoRA, Network, lora_files
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.networks.sources import portable
 from lightning_cosmos.parallel import sharding
@@ -59,17 +59,17 @@ class StartWeights(CosmosModule):
             require(self.lora.scale, "lora.alpha is 0, so the adapters would have no effect. Use another.")
         if self.pretrained_rope_scale:
             self._network.set_rope_scale(self.pretrained_rope_scale)
+        file, fingerprint = adapter_file(self.init_from) if self.init_from and not self._resumes() else None, None
         if self.pretrained and (self.lora or not self._resumes()):
             base = self._network.load_released(self.pretrained, self.pretrained_ema, self.pretrained_lora_alpha)
+            fingerprint = base.fingerprint() if self.lora or file else None
             if self.lora:
-                self._base = base.fingerprint()
+                self._base = fingerprint
                 self._in_base = frozenset(f"net.{name}" for name in base.weights if name not in base.widened)
                 for name in base.widened:
                     self.net.get_parameter(name).requires_grad_()
-        if self.init_from and not self._resumes() and (file := adapter_file(self.init_from)):
-            weights = read_adapters(file, self.state_dict(), self.lora, self._base)
-            sharding.fill(self.state_dict(), weights)
-            self._in_base -= set(weights)
+        if file:
+            self._in_base -= start_from(file, self.net, self.state_dict(), self.lora, fingerprint)
             return
         super().load_start_weights()
         if self.lora and (stored := self._stored_lora) and stored.scale != self.lora.scale:
@@ -77,6 +77,23 @@ class StartWeights(CosmosModule):
                 if name.endswith(".lora_B.weight"):
                     sharding.local(tensor).mul_(stored.scale / self.lora.scale)
             log.info(f"{_other_alpha(stored, self.lora)} Its adapters are converted, so their effect stays the same.")
+
+    def merge_lora(self, files: lora_files.Choice) -> Self:
+        """Add LoRA files to the network's weights, for good. To try other strengths, load the module again.
+
+        Args:
+            files: In diffusers', peft's, ComfyUI's or kohya's format: one, a list, or a dict of their strengths.
+        """
+        if self._placed_by is None:
+            self.configure_model()
+        require(not sharding.fsdp_units(self), "This module is sharded. Load a new one with load_module.")
+        self._fast_path.drop()
+        changes, parameters = lora_files.combined(files, without_adapters(self.net)), dict(self.net.named_parameters())
+        for name in parameters.keys() & changes.names():  # bfloat16 would round a small change away
+            parameters[name].data = parameters[name].data.to(torch.promote_types(parameters[name].dtype, torch.float32))
+        changes.add_to(self.net.state_dict())
+        self._in_base -= {f"net.{name}" for name in changes.names()}
+        return self
 
     def optional_weights(self, checkpoint: Mapping[str, Any]) -> set[str]:
         self._follow(checkpoint)

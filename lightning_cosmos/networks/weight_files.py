@@ -15,7 +15,6 @@ from torch import Tensor
 
 from lightning_cosmos.checkpoints.format import DamagedCheckpoint, verify_file, write_file
 from lightning_cosmos.errors import InputError, explained, listed, require
-from lightning_cosmos.networks.lora import LoRA, is_adapter
 from lightning_cosmos.storage.tensor_files import read_tensors, write_tensors
 
 EXPORT_VERSION = 1
@@ -106,13 +105,3 @@ def write_torch(weights: Mapping[str, Tensor], location: str, **notes: Any) -> N
 
 def write_safetensors(weights: Mapping[str, Tensor], location: str, **notes: str) -> None:
     write_tensors(weights, location, {"format": "pt", EXPORT_VERSION_KEY: str(EXPORT_VERSION), **notes})
-
-
-def write_lora(weights: Mapping[str, Tensor], lora: LoRA, file: str, **notes: str) -> None:
-    # The scale is folded into B, so that every reader gets it right whether or not it reads an alpha.
-    adapters = {
-        f"transformer.{name}": tensor * lora.scale if ".lora_B." in name else tensor
-        for name, tensor in weights.items()
-        if is_adapter(name)
-    }
-    write_safetensors(adapters, file, **notes)

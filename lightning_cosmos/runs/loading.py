@@ -9,14 +9,19 @@ import torch
 from lightning.pytorch.cli import instantiate_module
 
 from lightning_cosmos import storage
-from lightning_cosmos.checkpoints.format import EMA_KEY
+from lightning_cosmos.checkpoints.format import EMA_KEY, VERSION_KEY
 from lightning_cosmos.checkpoints.io import open_weights
 from lightning_cosmos.errors import InputError, explained, listed, log, require
 from lightning_cosmos.modules.base import CLASS_KEY, UNDESCRIBED_KEY
 from lightning_cosmos.modules.diffusion import DiffusionModule
+from lightning_cosmos.modules.exported_adapters import OF_A_MODEL_FOLDER, holds_a_run, names_in
 from lightning_cosmos.modules.policy.description import POLICY_KEY
 from lightning_cosmos.modules.policy.module import PolicyModule
 from lightning_cosmos.modules.start_weights import BASE_KEY, EXPORT_KEY, SOURCE_KEY
+from lightning_cosmos.networks import sources
+from lightning_cosmos.networks.lora import holds_only_adapters
+from lightning_cosmos.networks.lora_files import PEFT_FILE
+from lightning_cosmos.networks.weight_files import LORA_FILE, read_weights
 from lightning_cosmos.parallel import sharding
 from lightning_cosmos.runs.folder import flatten
 from lightning_cosmos.storage.recipes import argument_names, class_path
@@ -38,6 +43,26 @@ def load_module(
         arguments: Replace the module's stored arguments, or give those that could not be stored.
     """
     return module_from(open_weights(run), ema, pretrained, **arguments)
+
+
+def is_a_model(place: storage.Location) -> bool:
+    """Whether it holds a model's weights, as `pretrained` takes them, and not a run or one of its checkpoints."""
+    source = os.fspath(place)
+    is_on_the_hub = sources.is_hub_id(source) and not source.startswith("runs/") and not source.endswith(".ckpt")
+    if not source.partition("@")[0].endswith(sources.WEIGHT_FILES):
+        names = [] if is_on_the_hub else names_in(source)
+        require(holds_a_run(names) or {LORA_FILE, PEFT_FILE}.isdisjoint(names), _only_adapters(source))
+        return is_on_the_hub or (not holds_a_run(names) and not OF_A_MODEL_FOLDER.isdisjoint(names))
+    if not is_on_the_hub and holds_a_run(names_in(source)):
+        return False
+    state, _ = read_weights(sources.locate(source))
+    keys = list(map(str, state)) if isinstance(state, dict) else []
+    require(not keys or not holds_only_adapters(keys), _only_adapters(source))
+    return VERSION_KEY not in keys  # a checkpoint may have any name
+
+
+def _only_adapters(source: str) -> str:
+    return f"{storage.redact(source)} holds only LoRA adapters. Give their base model in its place, and this in --lora."
 
 
 def module_from(checkpoint: dict[str, Any], ema: bool, pretrained: storage.Location | None, **given: Any) -> Any:

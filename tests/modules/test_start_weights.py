@@ -8,7 +8,7 @@ import pytest
 import torch
 from diffusers import CosmosTransformer3DModel
 from lightning.pytorch import Callback
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from lightning_cosmos.callbacks import Checkpointer
@@ -157,16 +157,13 @@ def test_an_export_in_the_wrong_place_is_told_the_right_one(base, tuned, tmp_pat
     transformer(1).save_pretrained(other)
     file, alone = export_run(run, tmp_path / "lora.safetensors"), str(tmp_path / "alone.safetensors")
     shutil.copy(file, alone)
-    save_file(load_file(file), foreign := str(tmp_path / "foreign.safetensors"))
     (tmp_path / "pointer.ckpt").write_text("version https://git-lfs.github.com/spec/v1\n")
     few = LoRA(rank=2, targets=["to_q"])
     for make, message in [
-        (lambda: adapted(base, rank=4, init_from=file), "set --model.lora.rank 2"),
-        (lambda: DiffusionModule(pretrained=base, init_from=file), "set --model.lora.rank 2"),
+        (lambda: adapted(base, rank=1, init_from=file), "set --model.lora.rank 2"),
         (lambda: DiffusionModule(pretrained=base, lora=few, init_from=file), "lora.targets"),
         (lambda: adapted(other, init_from=file), f"Set --model.pretrained to their base, {base}"),
         (lambda: adapted(base, init_from=alone), "needs .*alone.safetensors.extra.safetensors"),
-        (lambda: adapted(base, init_from=foreign), "another program's LoRA adapters"),
         (lambda: adapted(base, init_from=other), "Give it in --model.pretrained"),
         (lambda: adapted(base, init_from=export_run(run, tmp_path / "a.pt")), "go in --model.pretrained"),
         (lambda: adapted(base, init_from=str(tmp_path / "pointer.ckpt")), "Git LFS pointer"),

@@ -12,6 +12,7 @@ from lightning_cosmos import storage
 from lightning_cosmos.checkpoints.format import VERSION_KEY
 from lightning_cosmos.errors import InputError, explained, require
 from lightning_cosmos.networks import sources, state_dicts, weight_files
+from lightning_cosmos.networks.lora import holds_only_adapters
 from lightning_cosmos.networks.network import Pretrained
 from lightning_cosmos.networks.predict import layouts, releases
 from lightning_cosmos.networks.weight_files import DIFFUSERS_STEM, EXPORT_VERSION, EXPORT_VERSION_KEY
@@ -60,10 +61,7 @@ def _read_diffusers(path: Path, source: str, sizes_only: bool) -> tuple[dict[str
 
 
 def _only_adapters(source: str) -> str:
-    return (
-        f"{source} holds only LoRA adapters. Give their base model in --model.pretrained; adapters from "
-        "`cosmos export` then go in --model.init_from."
-    )
+    return f"{source} holds only LoRA adapters. Give their base in --model.pretrained, and this in --model.init_from."
 
 
 def _read_state(file: Path, source: str, ema: bool | None) -> tuple[dict[str, Any], str, Mapping[str, Any]]:
@@ -73,7 +71,7 @@ def _read_state(file: Path, source: str, ema: bool | None) -> tuple[dict[str, An
     require(VERSION_KEY not in state, f"{source} is a training checkpoint. Use --model.init_from or `cosmos export`.")
     state = next((state[key] for key in _HOLDERS if isinstance(state.get(key), dict)), state)
     state = state_dicts.unwrapped(state, source)
-    require(not state or not all(".lora_" in key or key.endswith(".alpha") for key in state), _only_adapters(source))
+    require(not state or not holds_only_adapters(state), _only_adapters(source))
     layouts.refuse_other_models(state, source)
     prefix = state_dicts.network_prefix(state, layouts.LANDMARKS, ema, source)
     return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}, prefix, notes

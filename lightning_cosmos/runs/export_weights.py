@@ -1,0 +1,105 @@
+"""The tensors that an export is made of: a run's over its base's, and any LoRA files on top."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from lightning.pytorch.cli import instantiate_module
+from torch import Tensor
+
+from lightning_cosmos import storage
+from lightning_cosmos.checkpoints.format import EMA_KEY
+from lightning_cosmos.errors import require
+from lightning_cosmos.modules.diffusion import DiffusionModule
+from lightning_cosmos.modules.policy.description import POLICY_KEY
+from lightning_cosmos.modules.policy.files import open_policy
+from lightning_cosmos.modules.start_weights import BASE_KEY, TRAINED_KEY, check_base, stored_parts
+from lightning_cosmos.networks import CosmosDiT, LoRA, Network, lora_files, sources
+from lightning_cosmos.networks.lora import is_adapter
+from lightning_cosmos.networks.network import Pretrained
+from lightning_cosmos.networks.weight_changes import WeightChanges
+from lightning_cosmos.parallel import sharding
+from lightning_cosmos.runs.loading import base_source, trained_weights
+
+Tensors = dict[str, Tensor]
+
+_NO_NETWORK = "Only a Network, such as CosmosDiT, can be exported, and this checkpoint describes none."
+_HAS_PEFT = (
+    "This run's network has peft's adapters, whose settings a checkpoint does not record. Inject them as in training, "
+    "load the checkpoint's state_dict, and save them with peft."
+)
+
+
+@dataclass
+class ExportWeights:
+    net: Network  # on the meta device: it only says how to read and write files
+    source: str | None = None  # of `base`
+    base: Pretrained = Pretrained({}, {})
+    lora: LoRA | None = None
+    own: Tensors = field(default_factory=dict)  # the network's in the checkpoint, adapters included
+    changed: Collection[str] = ()  # those of them, besides adapters, that a LoRA file's base lacks
+    outside: Tensors = field(default_factory=dict)  # the module's other weights
+    is_subclass: bool = False
+
+    def whole(self, files: lora_files.Choice) -> Tensors:
+        """The network's, with all adapters merged."""
+        weights = self.base.weights | self.own
+        merged = self.lora.merge(weights) if self.lora else weights
+        changes = lora_files.combined(files, self._without_adapters())
+        merged |= {name: merged[name].to(torch.float32, copy=True) for name in changes.names()}
+        changes.add_to(merged)
+        return merged
+
+    def adapters(self, files: lora_files.Choice, format: str) -> tuple[WeightChanges, Tensors]:
+        """What goes in a LoRA file of that format, and the module's weights that it has no place for."""
+        changes, weights = WeightChanges(), self._without_adapters()
+        for layer in (name.removesuffix(".lora_A.weight") for name in self.own if name.endswith(".lora_A.weight")):
+            pair = self.own[f"{layer}.lora_A.weight"], self.own[f"{layer}.lora_B.weight"]
+            changes.include(WeightChanges({f"{layer}.weight": pair}), self.lora.scale if self.lora else 1.0)
+        left = {name: self.own[name] for name in self.changed}
+        if format != "lora":
+            of_base = [name for name in left if name in self.base.weights and name not in self.base.widened]
+            changes.differences = {name: left.pop(name).float() - self.base.weights[name].float() for name in of_base}
+        changes.include(lora_files.combined(files, weights))
+        changes = changes.factored(weights)
+        if format == "lora":
+            left |= {name: weights[name] + changes.differences.pop(name) for name in list(changes.differences)}
+        return changes, self.outside | {f"net.{name}": tensor for name, tensor in left.items()}
+
+    def _without_adapters(self) -> Tensors:
+        return {name: tensor for name, tensor in (self.base.weights | self.own).items() if not is_adapter(name)}
+
+
+def of_a_model(source: str) -> ExportWeights:
+    net = CosmosDiT.from_pretrained(source, meta_init=True)
+    base = net.open_weights(source, None).merged(None, source)
+    net.check_settings()
+    net.check_weights(base.weights, source, base.name_in_file)
+    return ExportWeights(net, sources.portable(source), base)
+
+
+def of_a_run(checkpoint: dict[str, Any], ema: bool, pretrained: storage.Location | None) -> ExportWeights:
+    """From the stored tensors, so that no class of the user's has to be here."""
+    stored, parts = checkpoint.get("hyper_parameters", {}), stored_parts(checkpoint)
+    require(parts["net"], _NO_NETWORK)
+    with torch.device("meta"):
+        module: Any = instantiate_module(DiffusionModule, parts)
+    require(isinstance(module.net, Network), _NO_NETWORK)
+    outside = {name: sharding.local_part(weight, None) for name, weight in trained_weights(checkpoint, ema).items()}
+    own = {name.removeprefix("net."): outside.pop(name) for name in list(outside) if name.startswith("net.")}
+    require(not any(".base_layer." in name for name in own), _HAS_PEFT)
+    source, known, base = base_source(checkpoint, pretrained), module.net.state_dict().keys(), Pretrained({}, {})
+    if source and POLICY_KEY in checkpoint and (files := open_policy(source)):
+        source = files.weights
+    if source:
+        base = module.net.open_weights(source, module.pretrained_ema).merged(module.pretrained_lora_alpha, source)
+        check_base(base.fingerprint(), checkpoint[BASE_KEY])
+    plain = {name: tensor for name, tensor in (base.weights | own).items() if name in known and not is_adapter(name)}
+    module.net.check_weights(plain, "this checkpoint")
+    trained = {*checkpoint.get(TRAINED_KEY, ()), *checkpoint.get(EMA_KEY, ())}
+    changed = [
+        name for name in own if not is_adapter(name) and (source or name not in known or f"net.{name}" in trained)
+    ]
+    is_subclass = (stored.get("net") or parts["net"])["class_path"] != parts["net"]["class_path"]
+    return ExportWeights(module.net, source, base, module.lora, own, changed, outside, is_subclass)
