@@ -8,6 +8,7 @@ from lightning_cosmos.errors import log, require
 from lightning_cosmos.modules.text_path import TextPath
 from lightning_cosmos.networks import AnimaTextEncoder
 from lightning_cosmos.networks.recognition import ANIMA, Release, Size, named_release, recognise
+from lightning_cosmos.storage.redaction import redact
 
 _USUAL_STEPS = 35
 _OF_THE_NETWORK = ("scaling", "sigma_data", "conditional_frame_timestep")  # they decide what its inputs mean
@@ -35,8 +36,10 @@ class SamplingSettings(TextPath):
         if release and release.family == "Text2Image" and isinstance(self.text_encoder, AnimaTextEncoder):
             release = ANIMA  # its bare network
         if release and not isinstance(self.objective, objective_class(release)):
-            log.warning(f"{self.pretrained} looks like {release.name}, which trains with another objective.")
+            log.warning(f"{redact(self.pretrained)} looks like {release.name}, which trains with another objective.")
             return None
+        if release and self.global_rank == 0:
+            log.info(f"Sampling as {release.name}. If the base is another model, set --model.objective.sample_as.")
         return release.name if release else None
 
     def _take_settings(self, objective: SampledObjective, release: Release) -> None:

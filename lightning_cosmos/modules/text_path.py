@@ -43,7 +43,7 @@ class TextPath(Inference):
             if is_gone or (encoder.adapter is None and encoder.source != self.pretrained):
                 encoder.adapter = self.pretrained
         elif isinstance(encoder, T5TextEncoder):  # its embeddings would fit, and mean nothing
-            require(not self._base_is_anima(), f"{self.pretrained} is Anima, not for T5. Use --config anima_lora.")
+            require(not self._base_is_anima(), "The base is Anima, which takes no T5 text. Use --config anima_lora.")
 
     def _base_is_anima(self) -> bool:
         return self.pretrained is not None and recognise(self.net, self.pretrained) is ANIMA
@@ -78,7 +78,7 @@ class TextPath(Inference):
             own = getattr(layer, name)
             parts = sharding.local(own), sharding.local_part(whole, own)
             if not torch.equal(*(part[..., :64].cpu().bfloat16() for part in parts)):
-                problem = f"The network's crossattn_proj is not that of {self.pretrained}, which the text goes through."
+                problem = "The network's crossattn_proj is not that of its base, which the text goes through."
                 require(not internals.attached_trainer(self), f"{problem} {_UNPROJECTED}")
                 return self._use_projection(encoder, None)
 

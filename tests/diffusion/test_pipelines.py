@@ -1,5 +1,6 @@
 """From a prompt and the same noise to pixels, each released model follows its pipeline in diffusers, to 1e-4."""
 
+import itertools
 from functools import partial
 
 import diffusers
@@ -138,6 +139,25 @@ def test_predict2_5_pre_trained(tmp_path, monkeypatch, sampler):
     noise = both.generate(given=first_frames(1), **CLIP)
     predict2_5(both.parts, 1, noise, scheduler, num_inference_steps=35, conditional_frame_timestep=-1)
     both.assert_same()
+
+
+@pytest.mark.parametrize("steps", [4, 2])
+def test_predict2_5_distilled(tmp_path, monkeypatch, steps):
+    """No pipeline runs it, so this follows the formula, with diffusers' network and text."""
+    both, calls = Comparison("Predict2.5", tmp_path / "distilled", monkeypatch), []
+    both.module.net.register_forward_pre_hook(lambda _, arguments: calls.append(len(arguments[0])))
+    x = noise = both.generate(given=first_frames(1), **({"steps": steps} if steps < 4 else {}), **CLIP)
+    pipeline = diffusers.Cosmos2_5_PredictBasePipeline(**both.parts, scheduler=unipc(), safety_checker=Guardrail())
+    start, given = both.sampled["arguments"][2:4]
+    mask, sigmas = given[:, None, :, None, None], [1, 15 / 16, 5 / 6, 5 / 8, 0]
+    with torch.no_grad():
+        conditions = pipeline.encode_prompt(PROMPT)[0], given, torch.zeros(1, 1, 32, 48)
+        for sigma, lower in itertools.pairwise(sigmas[: steps + 1]):
+            x, timestep = torch.where(mask, start, x), torch.where(given, 1e-4, float(sigma))
+            clean = x - sigma * tiny_models.call_diffusers(both.parts["transformer"], x, timestep, *conditions)
+            x = (1 - lower) * clean + lower * noise
+    assert_close(both.sampled["result"], torch.where(mask, start, clean), atol=TOLERANCE, rtol=0)
+    assert calls == [1] * steps
 
 
 def test_anima(tmp_path, monkeypatch):

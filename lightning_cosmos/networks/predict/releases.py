@@ -110,6 +110,7 @@ def nearest(architecture: Mapping[str, Any], source: str) -> Release | None:
     family = [release for release in RELEASES if release.family == _family(architecture)]
     candidates = [each for each in family if each.width == _width(architecture)] or family
     spelt = source.lower().replace("_", "-").replace("posttrained", "post-trained")
+    spelt = re.sub(r"pretrained(?=[^/]*$)", "pre-trained", spelt)  # a folder of that name may hold any stage
 
     def place(release: Release) -> int:
         return max((spelt.rfind(mark) for mark in release.marks), default=-1)

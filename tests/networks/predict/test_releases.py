@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from lightning_cosmos.errors import InputError
 from lightning_cosmos.networks import CosmosDiT
+from lightning_cosmos.networks.recognition import named_release, recognise
 from tests.tiny_models import ARCHITECTURE, native_state, transformer, write_native
 
 REASON1 = {"use_crossattn_projection": True, "crossattn_proj_in_channels": 100352}
@@ -42,6 +43,35 @@ def test_a_released_file_gets_its_own_rope_scale(tmp_path, name):
     assert net.config["rope_scale"] == MODELS[name][-1]
 
 
+@pytest.mark.parametrize(
+    ("shapes", "file", "name"),
+    [
+        ("Predict2-0.6B-Text2Image", "model.pt", "Predict2-0.6B-Text2Image"),
+        ("Predict2-14B-Video2World", "distilled.pt", "Predict2-14B-Video2World"),
+        ("Predict2.5-2B", "model.pt", "Predict2.5-2B/post-trained"),
+        ("Predict2.5-2B", "d20b7120-df3e-4911-919d-db6e08bad31c_ema_bf16.pt", "Predict2.5-2B/pre-trained"),
+        ("Predict2.5-2B", "post-trained/Distilled/model.pt", "Predict2.5-2B/distilled"),
+        ("Predict2.5-2B", "distilled/2B_pre_trained.pt", "Predict2.5-2B/pre-trained"),
+        ("Predict2.5-2B", "cosmos-2b-pretrained.pt", "Predict2.5-2B/pre-trained"),
+        ("Predict2.5-2B", "pretrained/model.pt", "Predict2.5-2B/post-trained"),  # where people keep any model
+        ("Predict2.5-14B", "base/post-trained/model.pt", "Predict2.5-14B/post-trained"),
+    ],
+)
+def test_the_shapes_tell_the_model_and_the_name_its_stage(tmp_path, monkeypatch, shapes, file, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    net = CosmosDiT.from_pretrained(write_release(tmp_path / file, shapes), meta_init=True)
+    assert recognise(net, file).name == name
+
+
+def test_a_file_name_tells_the_size_and_frame_rate_of_video2world():
+    release = named_release("nvidia/Cosmos-Predict2-2B-Video2World")
+    assert release.size_of("a/model-480p-10fps.pt") == (61, 432, 768, 10)
+    assert release.size_of("480p-10fps/model.pt") == release.size_of("model-720p-16fps.pt") == (93, 704, 1280, 16)
+    with pytest.raises(InputError, match="No released model is called Predict3. Use one of .*Anima"):
+        named_release("Predict3")
+
+
 def test_another_rope_scale_than_the_releases_is_taken_with_a_warning(tmp_path, caplog):
     file = write_release(tmp_path / "model.pt", "Predict2-2B-Text2Image")
     CosmosDiT(in_channels=16, num_layers=1, rope_scale=(1, 4, 4), meta_init=True).open_weights(str(file), None)
@@ -59,7 +89,10 @@ def test_a_file_of_no_released_size_has_to_be_told_its_rope_scale(tmp_path):
 
 @pytest.mark.parametrize(
     ("key", "model"),
-    [("net.control_blocks.0.mlp.weight", "Cosmos Transfer"), ("net.blocks.block0.blocks.0.block.attn.to_q.0.weight", "Cosmos 1")],
+    [
+        ("net.control_blocks.0.mlp.weight", "Cosmos Transfer"),
+        ("net.blocks.block0.blocks.0.block.attn.to_q.0.weight", "Cosmos 1"),
+    ],
 )
 def test_a_related_model_is_named(tmp_path, key, model):
     torch.save({**native_state(transformer()), key: torch.ones(2, 2)}, tmp_path / "model.pt")

@@ -1,0 +1,157 @@
+"""The shipped configs train each released model from captions, and their runs sample as that model's makers do."""
+
+import functools
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from diffusers.pipelines.cosmos.pipeline_cosmos2_5_predict import DEFAULT_NEGATIVE_PROMPT
+from PIL import Image
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from lightning_cosmos.diffusion import EDM, RectifiedFlow
+from lightning_cosmos.errors import InputError
+from lightning_cosmos.modules import DiffusionModule, load_module, released_module
+from lightning_cosmos.networks import T5TextEncoder, WanTokenizer
+from tests import tiny_models
+from tests.commands import column
+from tests.media.clips import write_image
+from tests.post_training import cosmos, fit, flags, losses, refusal, write_footage
+
+# The config, the model's name, and its makers' guidance, steps and negative prompt.
+MODELS = {
+    "Video2World": ("predict2_2b_lora", "Predict2-2B-Video2World", 7, 35, DEFAULT_NEGATIVE_PROMPT),
+    "Predict2.5": ("predict2_5_2b_lora", "Predict2.5-2B/post-trained", 7, 35, DEFAULT_NEGATIVE_PROMPT),
+    "Text2Image": ("text2image_lora", "Predict2-2B-Text2Image", 4, 35, None),
+    "Anima": ("anima_lora", "Anima", 3, 50, ""),
+}
+PREVIEW = {"every_n": 2, "on_start": True, "steps": 2, "guidance": None, "num_samples": 1}
+
+
+class Trained:
+    """Two steps from a cache, with the text encoder out of reach."""
+
+    def __init__(self, folder, family):
+        self.base = tiny_models.write_parts(folder / "base", tiny_models.parts_of(family))
+        self.root, self.cache, self.family = folder / "data", folder / "cache", family
+        self.frames = 1 if family in ("Text2Image", "Anima") else 9
+        if self.frames > 1:
+            write_footage(self.root)
+        for name in ("cat", "dog") if self.frames == 1 else ():
+            write_image(self.root / f"{name}.png").with_suffix(".txt").write_text(f"a {name}")
+        cosmos("prepare", *self.flags())
+        (self.base / "text_encoder").rename(folder / "away")
+        self.run = fit(folder / "run", self.flags())
+        (folder / "away").rename(self.base / "text_encoder")
+
+    def flags(self, *more):
+        data = {"cache": self.cache, "num_frames": self.frames}
+        model = {"lora.rank": 2, "text_encoder.dtype": "float32", "val_noise_levels": 1}
+        groups = {"data": data, "model": model, "trainer": {"max_steps": 2}, "preview": PREVIEW}
+        return [*flags(self.base, self.root, MODELS[self.family][0], **groups), *more]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    return functools.cache(lambda family: Trained(tmp_path_factory.mktemp("model"), family))
+
+
+def picture(file):
+    return np.asarray(Image.open(file).convert("RGB"))
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_a_run_samples_with_its_makers_settings(trained, tmp_path, family):
+    run, (_, name, guidance, steps, negative) = trained(family).run, MODELS[family]
+    module, out = load_module(run), tmp_path / "drawn.png"
+    assert module.objective.sample_as == name
+    cosmos("sample", run, "--prompt=a cat", f"--out={out}")
+    negative = torch.zeros(1, 512, tiny_models.TEXT_WIDTH) if negative is None else negative
+    drawn = module.generate("a cat", num_frames=1, guidance=guidance, steps=steps, negative_prompt=negative)
+    assert np.array_equal(picture(out), drawn[0, :, 0].permute(1, 2, 0))
+    other = module.generate("a cat", num_frames=1, guidance=guidance, steps=steps, negative_prompt="a dog")
+    assert not torch.equal(drawn, other)
+
+
+@pytest.mark.parametrize("family", ["Video2World", "Predict2.5", "Anima"])
+def test_a_cache_gives_the_losses_and_previews_of_the_encoders(trained, tmp_path, capsys, family):
+    """Predict2.5's is compared with a run that projects in the network, and so drops text before the projection."""
+    cached = trained(family)
+    more = ["--model.text_encoder.project=false"] if family == "Predict2.5" else []
+    direct = fit(tmp_path, cached.flags("--data.cache=null", *more))
+    assert "negative prompt" not in capsys.readouterr().err
+    assert_close(losses(direct), losses(cached.run), rtol=1e-5, atol=0)
+    first, last = ((cached.run / f"samples/iter_00000000{step}.gif").read_bytes() for step in (0, 2))
+    assert first == (direct / "samples/iter_000000000.gif").read_bytes() != last
+
+
+def test_the_cache_holds_projected_text_only_while_the_projection_is_frozen(trained, tmp_path, capsys):
+    def widths(cache):
+        return {load_file(file)["value"].shape for file in (cache / "text").iterdir()}
+
+    lora = trained("Predict2.5")
+    assert widths(lora.cache) == {(512, tiny_models.TEXT_WIDTH)}
+    whole = [*lora.flags(), "--model.lora=null", "--preview=null"]
+    assert "stale" in refusal(capsys, "fit", *whole, f"--trainer.default_root_dir={tmp_path}/stale")
+    cosmos("prepare", *whole, cache := f"--data.cache={tmp_path}/cache")
+    assert widths(tmp_path / "cache") == {(512, tiny_models.WIDE_TEXT_WIDTH)}
+    run = fit(tmp_path / "whole", [*whole, cache])
+    before, after = released_module(lora.base).net.crossattn_proj[0], load_module(run).net.crossattn_proj[0]
+    assert not torch.equal(before.weight, after.weight)
+
+    on_top = [*lora.flags(f"--model.init_from={run}"), f"--trainer.default_root_dir={tmp_path}/on_top"]
+    assert "--model.text_encoder.project false" in refusal(capsys, "fit", *on_top)
+
+
+def test_dropped_text_is_the_same_before_and_after_the_projection(trained):
+    module = load_module(trained("Predict2.5").run)
+    text, wide_zeros = module.embed("a cat"), torch.zeros(1, 512, tiny_models.WIDE_TEXT_WIDTH)
+    assert_close(module.text_encoder.no_text(text).expand_as(text), module.net.crossattn_proj(wide_zeros))
+    with pytest.raises(InputError, match="padded with zeros, as T5's are"):
+        module.generate(torch.cat([text[:, :5], 0 * text[:, 5:]], 1))
+
+
+def test_a_run_from_before_sample_as_resumes_and_samples_as_it_did(trained, tmp_path, capsys):
+    options = trained("Video2World").flags("--preview=null")
+    run = fit(tmp_path / "run", [*options, "--model.objective.sample_as=null"])
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    del config["model"]["init_args"]["objective"]["init_args"]["sample_as"]
+    (run / "config.yaml").write_text(yaml.safe_dump(config))
+    module = load_module(fit(run, [*options, "--trainer.max_steps=3"]))
+    assert "keeps them" in capsys.readouterr().out and list(column(run, "train/loss")) == [1, 2, 3]
+    options = {"num_frames": 1, "steps": 2}
+    no_text = module.generate("a cat", guidance=7.0, negative_prompt=torch.zeros(1, 512, 16), **options)
+    assert torch.equal(module.generate("a cat", guidance=None, **options), no_text)
+
+
+def test_a_preview_does_not_end_a_run_that_needs_no_encoder(trained, tmp_path, capsys):
+    cached = trained("Video2World")
+    (cached.base / "vae").rename(tmp_path / "vae")
+    try:
+        run = fit(tmp_path / "run", cached.flags())
+    finally:
+        shutil.move(tmp_path / "vae", cached.base)
+    assert "there is no preview of iteration 0" in capsys.readouterr().err
+    assert torch.equal(losses(run), losses(cached.run))  # so previews do not change a run, either
+
+
+def test_own_settings_go_before_the_releases(trained, caplog):
+    base = trained("Video2World").base
+
+    def module(objective):
+        parts = {"tokenizer": WanTokenizer(), "text_encoder": T5TextEncoder()}
+        return DiffusionModule(pretrained=base, objective=objective, **parts)
+
+    own = module(EDM(sample_as="pretrained", guidance=0.0, negative_prompt="blur"))
+    assert own.sampling_options() == {"guidance": 0.0, "steps": 35} and own.standing_captions() == ["blur"]
+    assert own.release_size() == (93, 704, 1280, 16)
+    assert "scaling is edm here, and rectified_flow in Predict2-2B-Video2World" in caplog.text
+    assert module(RectifiedFlow(sample_as="pretrained")).standing_captions() == []
+    assert "trains with another objective" in caplog.text
+    with pytest.raises(InputError, match="sample_as Anima needs the objective RectifiedFlow"):
+        module(EDM(sample_as="Anima")).sampling_options()
+    with pytest.raises(InputError, match="sampler is ddim; use even, shift, karras"):
+        RectifiedFlow(sampler="ddim")
