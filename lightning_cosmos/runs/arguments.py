@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
@@ -15,6 +16,8 @@ from lightning_cosmos.networks import Network
 from lightning_cosmos.runs.configs import read_config
 from lightning_cosmos.runs.folder import CONFIG_FILE, flatten
 from lightning_cosmos.storage.recipes import NotDescribable, describe
+
+_SETTING_OF_A_PART = re.compile(r"--model\.(objective|tokenizer|text_encoder|lora)\.(\w+)=null")
 
 
 def with_checked_configs(args: Sequence[str]) -> list[str]:
@@ -40,6 +43,19 @@ def with_checked_configs(args: Sequence[str]) -> list[str]:
             log.warning(f"--config {source} overrides {', '.join(lost)}. Put options after the configs.")
         if storage.name(source) == CONFIG_FILE and storage.list_names(storage.join(storage.parent(source), FOLDER)):
             result += _of_the_run_in(storage.parent(source), values)
+    return result
+
+
+def with_nulls_kept(args: Sequence[str]) -> list[str]:
+    """Two classes deep, jsonargparse turns `null` into the text None. Inside a mapping it arrives."""
+    result: list[str] = []
+    for argument in args:
+        is_value = argument == "null" and bool(result)
+        option = f"{result[-1]}=null" if is_value else argument
+        if match := _SETTING_OF_A_PART.fullmatch(option.replace("init_args.", "")):
+            result[len(result) - is_value :] = [f"--model.{match[1]}={json.dumps({match[2]: None})}"]
+        else:
+            result.append(argument)
     return result
 
 

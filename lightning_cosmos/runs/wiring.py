@@ -23,7 +23,7 @@ from lightning_cosmos.loggers import JSONLLogger, WandbRunLogger
 from lightning_cosmos.modules import CosmosModule
 from lightning_cosmos.modules.base import DEFAULT_OPTIMIZER
 from lightning_cosmos.runs import parse_errors
-from lightning_cosmos.runs.arguments import as_option, with_checked_configs
+from lightning_cosmos.runs.arguments import as_option, with_checked_configs, with_nulls_kept
 from lightning_cosmos.runs.corrected_configs import with_values_kept
 from lightning_cosmos.runs.evaluation_labels import EvaluationLabels
 from lightning_cosmos.runs.trainer import RunRecord, RunTrainer
@@ -104,14 +104,15 @@ class CosmosCLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         try:
             try:
-                super().parse_arguments(parser, args)
+                super().parse_arguments(parser, with_nulls_kept(args))
             except argparse.ArgumentError as error:
                 if 'Parser key "optimizer"' not in str(error):
                     raise
                 # Settings for an optimizer that no config has named are meant for the default one.
-                super().parse_arguments(parser, args := [as_option("model.optimizer", DEFAULT_OPTIMIZER), *args])
+                args = [as_option("model.optimizer", DEFAULT_OPTIMIZER), *args]
+                super().parse_arguments(parser, with_nulls_kept(args))
             if kept := with_values_kept(args, self.config.trainer.default_root_dir):
-                super().parse_arguments(parser, kept)
+                super().parse_arguments(parser, with_nulls_kept(kept))
         except argparse.ArgumentError as error:
             raise InputError(parse_errors.explain(str(error), parser.get_defaults().keys())) from error
 

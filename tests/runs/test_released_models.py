@@ -16,10 +16,12 @@ from lightning_cosmos.diffusion import EDM, RectifiedFlow
 from lightning_cosmos.errors import InputError
 from lightning_cosmos.modules import DiffusionModule, load_module, released_module
 from lightning_cosmos.networks import T5TextEncoder, WanTokenizer
+from lightning_cosmos.runs.folder import flatten
 from tests import tiny_models
 from tests.commands import column
 from tests.media.clips import write_image
 from tests.post_training import cosmos, fit, flags, losses, refusal, write_footage
+from tests.released.surface import printed
 
 # The config, the model's name, and its makers' guidance, steps and negative prompt.
 MODELS = {
@@ -155,3 +157,10 @@ def test_own_settings_go_before_the_releases(trained, caplog):
         module(EDM(sample_as="Anima")).sampling_options()
     with pytest.raises(InputError, match="sampler is ddim; use even, shift, karras"):
         RectifiedFlow(sampler="ddim")
+
+
+def test_a_setting_of_a_part_can_be_put_back_to_null():
+    nulls = ["--model.objective.sample_as", "null", "--model.lora.alpha=4", "--model.init_args.lora.alpha=null"]
+    values = flatten(yaml.safe_load(printed("fit", "--config=anima_lora", *nulls, "--print_config")))
+    wanted = {"objective.sample_as": None, "objective.shift": 1.0, "lora.alpha": None, "lora.rank": 32}
+    assert {name: values[f"model.{name}"] for name in wanted} == wanted
