@@ -29,7 +29,7 @@ class PlainParser(argparse.ArgumentParser):
         """The options of the commands that read a run's weights."""
         self.add_argument("run", metavar="RUN", help=about)
         self.add_argument("--ema", action=argparse.BooleanOptionalAction, help="use the EMA weights, as by default")
-        self.add_argument("--pretrained", help="where the base model is now, if it has moved")
+        self.add_argument("--pretrained", help="where the base model and its encoders are, if they have moved")
 
     def add_lora(self) -> None:
         about = "merge this LoRA file in, in diffusers', peft's, ComfyUI's or kohya's format; repeatable"

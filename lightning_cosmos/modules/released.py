@@ -20,13 +20,16 @@ _CONDITIONING: dict[str, dict[str, Any]] = {
 }
 
 
-def released_module(source: storage.Location, *, model: str | None = None, **arguments: Any) -> DiffusionModule:
+def released_module(
+    source: storage.Location, *, model: str | None = None, pipeline: storage.Location | None = None, **arguments: Any
+) -> DiffusionModule:
     """A released model with its own objective, sampler, VAE and text encoder, ready to `generate`.
 
     Args:
         source: A diffusers pipeline folder, a Hugging Face id, or a single file. The encoders for a single file come
             from the model's pipeline on Hugging Face.
         model: Its name, such as `Predict2.5-2B/pre-trained`. By default it is recognised by its files and their names.
+        pipeline: A diffusers folder or Hugging Face id to take the encoders from instead.
         arguments: Replace or add to those of the `DiffusionModule`.
     """
     source, ema = os.fspath(source), arguments.get("pretrained_ema")
@@ -36,7 +39,8 @@ def released_module(source: storage.Location, *, model: str | None = None, **arg
         shown = storage.redact(source)
         raise InputError(f"{shown} is no released model, so its objective and encoders are unknown. Give its run.")
     log.info(f"Taking {storage.redact(source)} as {release.name}.")
-    parts = _parts(release, release.pipeline if is_released_file(net, source, ema) else source)
+    pipeline = pipeline or (release.pipeline if is_released_file(net, source, ema) else source)
+    parts = _parts(release, os.fspath(pipeline))
     module = DiffusionModule(**{**parts, **arguments}, net=net, pretrained=source)
     module.configure_model()
     return module.eval()

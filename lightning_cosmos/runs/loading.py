@@ -17,6 +17,7 @@ from lightning_cosmos.modules.diffusion import DiffusionModule
 from lightning_cosmos.modules.exported_adapters import OF_A_MODEL_FOLDER, holds_a_run, names_in
 from lightning_cosmos.modules.policy.description import POLICY_KEY
 from lightning_cosmos.modules.policy.module import PolicyModule
+from lightning_cosmos.modules.released import released_module
 from lightning_cosmos.modules.start_weights import BASE_KEY, EXPORT_KEY, SOURCE_KEY
 from lightning_cosmos.networks import sources
 from lightning_cosmos.networks.lora import holds_only_adapters
@@ -34,15 +35,21 @@ _DECISIVE = ("net", "objective", "tokenizer", "text_encoder", "lora")  # a defau
 def load_module(
     run: storage.Location, *, ema: bool = True, pretrained: storage.Location | None = None, **arguments: Any
 ) -> DiffusionModule:
-    """The module of a checkpoint, or of a run's newest, ready to `generate`.
+    """The module of a checkpoint, or of a run's newest, or of a released model, ready to `generate`.
 
     Args:
-        run: A run folder or a checkpoint.
+        run: A run folder or a checkpoint; or a model's folder, file or Hugging Face id.
         ema: Use the EMA weights, if it has them.
         pretrained: Where the base model and its encoders are now, if they have moved.
         arguments: Replace the module's stored arguments, or give those that could not be stored.
     """
+    if is_a_model(run):
+        return model_from(run, ema, pretrained, **arguments)
     return module_from(open_weights(run), ema, pretrained, **arguments)
+
+
+def model_from(source: storage.Location, ema: bool, pipeline: storage.Location | None, **given: Any) -> Any:
+    return released_module(source, pipeline=pipeline, **{"pretrained_ema": None if ema else False, **given})
 
 
 def is_a_model(place: storage.Location) -> bool:

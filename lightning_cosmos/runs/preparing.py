@@ -1,6 +1,5 @@
 """`cosmos prepare`: encode a config's data into its cache, on each of its devices."""
 
-import os
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,17 +13,13 @@ from lightning_cosmos.data.folders.datamodule import FolderDataModule
 from lightning_cosmos.data.folders.shapes import write_world
 from lightning_cosmos.errors import InputError, RunError, require
 from lightning_cosmos.modules import DiffusionModule
+from lightning_cosmos.runs import launchers
 from lightning_cosmos.runs.loading import usable_device
 from lightning_cosmos.runs.wiring import CosmosCLI
 
 
 def prepare_run(args: Sequence[str], shard: int | None, num_shards: int | None, device: str | None) -> None:
-    shard = _from_environment("RANK", "SLURM_PROCID") or 0 if shard is None else shard
-    num_shards = _from_environment("WORLD_SIZE", "SLURM_STEP_NUM_TASKS") if num_shards is None else num_shards
-    require(
-        0 <= shard < (1 if num_shards is None else num_shards),
-        "--shard counts from 0, and must be less than --num_shards.",
-    )
+    shard, num_shards = launchers.own_share(shard, num_shards)
     cli = CosmosCLI(args, "prepare")
     model, data = cli.model, cli.datamodule
     if not isinstance(model, DiffusionModule) or not isinstance(data, FolderDataModule | EpisodeDataModule):
@@ -55,17 +50,13 @@ def _prepare(model: DiffusionModule, data: Any, run: str, place: torch.device, s
     data.latent_cache(model).prepare(folders, captions, model, place, share, data.num_workers)
 
 
-def _from_environment(*names: str) -> int | None:
-    return next((int(os.environ[name]) for name in names if name in os.environ), None)
-
-
 def _devices(trainer: dict[str, Any], is_launched: bool) -> list[str]:
     """The GPUs that training would use on this machine or, under a launcher, this process's own."""
     present = 0 if trainer["accelerator"] == "cpu" else torch.cuda.device_count()
     if not present:
         return ["cpu"]
     if is_launched:
-        return [f"cuda:{(_from_environment('LOCAL_RANK', 'SLURM_LOCALID') or 0) % present}"]
+        return [launchers.own_gpu()]
     chosen = trainer["devices"]
     if isinstance(chosen, str) and chosen != "auto":
         chosen = [int(each) for each in chosen.split(",") if each.strip()] if "," in chosen else int(chosen)

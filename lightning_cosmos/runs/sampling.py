@@ -1,82 +1,196 @@
-"""From a run and the user's files to a video file."""
+"""From a run or a model, and the user's files, to video files."""
 
-import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from lightning_cosmos import contracts, storage
+from lightning_cosmos.checkpoints.format import EMA_KEY
 from lightning_cosmos.checkpoints.io import open_weights
 from lightning_cosmos.data.folders.embeddings import read_embedding
 from lightning_cosmos.data.text_rows import with_rows
 from lightning_cosmos.errors import InputError, log, require
 from lightning_cosmos.media.frames import probe, read_frames
-from lightning_cosmos.media.writing import OUTPUT_MARK, SUFFIXES, encode_media
+from lightning_cosmos.media.writing import write_media
 from lightning_cosmos.modules import DiffusionModule
-from lightning_cosmos.runs.loading import module_from, usable_device
+from lightning_cosmos.modules.long_video import chunk_count, generate_chunks
+from lightning_cosmos.networks import lora_files, sources
+from lightning_cosmos.runs import launchers
+from lightning_cosmos.runs.loading import is_a_model, model_from, module_from, usable_device
+from lightning_cosmos.runs.prompt_files import read_prompts
+from lightning_cosmos.runs.sample_plan import Prompts, Video, chosen_suffix, file_names, planned_videos
+from lightning_cosmos.runs.sample_records import as_comment
+
+_TEXT_BYTES = 2 << 30  # of embeddings that wait for their videos
 
 
 def sample_run(
     run: storage.Location,
     out: storage.Location | None = None,
     *,
-    prompt: str = "",
+    prompt: Prompts = "",
+    prompt_file: storage.Location | None = None,
+    seed: int | Collection[int] = 0,
     negative_prompt: str | None = None,
     embedding: str | None = None,
     negative_embedding: str | None = None,
     image: str | None = None,
     video: str | None = None,
     given_frames: int | None = None,
+    frames: int | None = None,
+    overlap: int = 1,
+    lora: lora_files.Choice = (),
     extra_inputs: str | None = None,
     fps: float | None = None,
     device: str | None = None,
     ema: bool = True,
     pretrained: storage.Location | None = None,
+    model: str | None = None,
+    shard: int | None = 0,
+    num_shards: int | None = 1,
     **options: Any,
-) -> storage.Location:
-    """`cosmos sample`, with the same options: read the files, call `generate`, and save. Returns the file's name."""
-    suffix = os.path.splitext(out)[1].lower() if out else None
-    require(suffix in (None, *SUFFIXES), f"--out must end in {', '.join(SUFFIXES)}, not {suffix or 'nothing'}.")
+) -> Any:
+    """`cosmos sample`, with the same options. Returns the file's name, or for lists or a file of prompts a list.
+
+    `prompt` and `seed` may be lists, and an entry of `prompt` a list with one for each chunk. `shard=None` and
+    `num_shards=None` take those of torchrun or srun, as the command does.
+    """
     require(fps is None or 0.01 <= fps <= 1000, f"--fps is {fps}; use 0.01 to 1000.")
     require(given_frames is None or image or video, "--given_frames needs a --video to take them from.")
-    place = usable_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    checkpoint = open_weights(run)
-    data, module = contracts.trained_on(checkpoint), module_from(checkpoint, ema, pretrained)
+    require(not (prompt and prompt_file), "There is both a --prompt and a --prompt_file. Leave one out.")
+    videos, suffix = planned_videos(read_prompts(prompt_file) if prompt_file else prompt, seed), chosen_suffix(out)
+    lengths = {len(each.prompts) for each in videos}
+    require(not embedding or videos[-1].number + max(lengths) == 1, "--embedding stands for one prompt. Leave it out.")
+    is_one = isinstance(prompt, str) and not prompt_file and not isinstance(seed, Collection)
+    if not (share := _share(len(videos), shard, num_shards, out)):
+        return []
+    usual_gpu = launchers.own_gpu if len(share) < len(videos) else lambda: "cuda"
+    place = usable_device(device or (usual_gpu() if torch.cuda.is_available() else "cpu"))
+    module, data, weights = _open(run, ema, pretrained, model, lora_files.strengths(lora))
     module.round_for_sampling(place, options.get("dtype"))
     module.to(place)
-    if suffix == ".png" and not (image or video):
+
+    source = image or video
+    if suffix == ".png" and not source and (frames or max(lengths)) == 1:
         options.setdefault("num_frames", 1)
     size = module.sample_size(*map(options.get, ("num_frames", "height", "width")))
-    one_frame = "--num_frames is 1" if "num_frames" in options else "this run trained on images only"
-    if size[0] == 1 and suffix == ".mp4":
-        log.warning(f"{one_frame}, so {out} will have one frame. End --out in .png for a picture.")
-    if source := image or video:
-        require(size[0] > 1, f"No frame can follow {source}: {one_frame}. Leave it out, or ask for more --num_frames.")
+    counts = {n: chunk_count(n, frames, size[0], overlap, module.tokenizer.temporal) for n in lengths}
+    _check_kind(module, size[0], "num_frames" in options, source, suffix == ".mp4" and out, max(counts.values()))
+    options = module.sampling_options() | {name: value for name, value in options.items() if value is not None}
+    length = data.get("text_length", 512)
+    negative = _text(module, negative_prompt, negative_embedding, length)
+    if negative is None and options["guidance"] and (negative := module.negative_embedding()) is not None:
+        negative_prompt = module.standing_captions()[0]
+
+    files = {"embedding": embedding, "negative_embedding": negative_embedding, "extra_inputs": extra_inputs}
+    record = {"weights": weights, **options, **dict(zip(("num_frames", "height", "width"), size, strict=True))}
+    record |= {"frames": frames, "overlap": overlap, "negative_prompt": negative_prompt}
+    record |= {name: _shown(file) for name, file in (files | {"image": image, "video": video}).items() if file}
+    if source:
         options["given"] = _last_frames(source, bool(image), given_frames, size, module.tokenizer.temporal)
-    elif size[0] > 1 and module.conditioning.needs_frames:
-        log.warning("this run always trained with given frames, so expect a poor clip without --image or --video.")
+        record["given_frames"] = options["given"].shape[2]
     if extra_inputs:
         with _naming(extra_inputs):
             options["extra_inputs"] = safetensors.torch.load(storage.read_bytes(extra_inputs))
-    length = data.get("text_length", 512)
-    text = _text(module, prompt, embedding, length)
-    negative = _text(module, negative_prompt, negative_embedding, length)
-    options = module.sampling_options() | options
-    if negative is None and options["guidance"] != 0:
-        negative = module.negative_embedding()
-    if module.text_encoder is not None:
-        module.text_encoder.unload()  # T5-11B would take 10 GB from the sampler and the decoder
-    clips = module.generate(text, negative_prompt=negative, **options)
+    options |= {"frames": frames, "overlap": overlap, "negative_prompt": negative}
+
     suffix = suffix or (".png" if size[0] == 1 else ".mp4")
-    out = out or next(name for n in itertools.count() if not os.path.exists(name := f"sample-{n}{suffix}"))
-    frames = clips[0].permute(1, 2, 3, 0).cpu().numpy()
-    storage.write_bytes(out, encode_media(frames, suffix, fps or data.get("fps") or 16, OUTPUT_MARK))
-    return out
+    names, release = file_names(videos, out, suffix), module.release_size()
+    fps = fps or data.get("fps") or (release.fps if release else 16)
+    for group, texts in _embedded(module, videos, share, embedding, length):
+        with module.inference(options.get("dtype")):
+            for index in group:
+                _, prompts, own_seed = videos[index]
+                chunks = generate_chunks(module, [texts[each] for each in prompts], seed=own_seed, **options)
+                comment = as_comment({"prompts": [] if embedding else prompts, "seed": own_seed, **record}, suffix)
+                write_media(_as_arrays(chunks, counts[len(prompts)]), names[index], fps, comment)
+                log.info(f"Wrote {storage.redact(os.fspath(names[index]))}")
+    return names[0] if is_one else [names[index] for index in share]
+
+
+def _share(count: int, shard: int | None, num_shards: int | None, out: storage.Location | None) -> range:
+    """The videos of this process. One alone is not shared: each rank of a script may ask for its own."""
+    if count == 1 and shard is None and num_shards is None:
+        return range(1)
+    shard, ranks = launchers.own_share(0 if shard is None and num_shards == 1 else shard, num_shards)
+    share = range(shard, count, ranks or 1)
+    if (ranks or 1) > 1:
+        require(out, "Several ranks share these videos, so say where they go: --out FOLDER")
+        log.info(f"Rank {shard} of {ranks} makes {len(share)} of the {count} videos.")
+    return share
+
+
+def _open(
+    run: storage.Location, ema: bool, pretrained: Any, model: str | None, files: list[tuple[str, float]]
+) -> tuple[DiffusionModule, Any, dict[str, Any]]:
+    """The module, what it knows of its training data, and the record of its weights."""
+    weights: dict[str, Any] = {"source": _shown(run)}
+    checkpoint = {} if is_a_model(run) else open_weights(run)
+    if not checkpoint:
+        module = model_from(run, ema, pretrained, model=model)
+        has_encoders = (sources.locate(str(module.tokenizer.source), "vae") / "vae").is_dir()
+        require(has_encoders, f"{_shown(pretrained or run)} has no VAE. Give the model's pipeline in --pretrained.")
+    else:
+        require(model is None, "--model names a base model's release, and a run knows its own. Leave it out.")
+        module = module_from(checkpoint, ema, pretrained)
+        weights |= {"iteration": checkpoint.get("global_step"), "ema": ema and EMA_KEY in checkpoint}
+        weights |= {"base": _shown(module.pretrained)} if module.pretrained else {}
+    if files:
+        module.merge_lora([f"{file}:{strength}" for file, strength in files])
+        weights["lora"] = [{"file": _shown(file), "strength": strength} for file, strength in files]
+    return module, contracts.trained_on(checkpoint), weights
+
+
+def _shown(place: storage.Location) -> str:
+    return storage.redact(sources.portable(os.fspath(place)))
+
+
+def _check_kind(module: DiffusionModule, length: int, is_chosen: bool, source: Any, mp4: Any, chunks: int) -> None:
+    """That the model is asked for what it has learnt: pictures, or clips with or without given frames."""
+    one_frame, conditioning = (
+        "--num_frames is 1" if is_chosen else "this run trained on images only",
+        module.conditioning,
+    )
+    if length == 1 and mp4:
+        log.warning(f"{one_frame}, so {mp4} will have one frame. End --out in .png for a picture.")
+    if source:
+        require(length > 1, f"No frame can follow {source}: {one_frame}. Leave it out, or ask for more --num_frames.")
+    elif length > 1 and conditioning.needs_frames:
+        log.warning("this run always trained with given frames, so expect a poor clip without --image or --video.")
+    if chunks > 1 and 1 in (conditioning.frame_probabilities[0], conditioning.frame_dropout):
+        log.warning("this run never trained with given frames, so expect a jump at the start of each chunk.")
+
+
+def _embedded(
+    module: DiffusionModule, videos: Sequence[Video], share: range, embedding_file: str | None, length: int
+) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
+    """Groups of videos with their prompts' embeddings. The text encoder is unloaded while a group is sampled."""
+    group: list[int] = []
+    texts: dict[str, Tensor] = {}
+    for index in share:
+        group.append(index)
+        for prompt in videos[index].prompts:
+            if prompt not in texts:
+                texts[prompt] = _text(module, prompt, embedding_file, length).cpu()
+        if index == share[-1] or sum(text.nbytes for text in texts.values()) > _TEXT_BYTES:
+            if module.text_encoder is not None:
+                module.text_encoder.unload()  # T5-11B would take 10 GB from the sampler and the decoder
+            yield group, texts
+            group.clear()
+            texts.clear()
+
+
+def _as_arrays(chunks: Iterator[Tensor], count: int) -> Iterator[np.ndarray]:
+    for number in range(1, count + 1):
+        if count > 1:
+            log.info(f"Chunk {number} of {count}")
+        yield next(chunks)[0].permute(1, 2, 3, 0).cpu().numpy()
 
 
 def _last_frames(source: str, only_one: bool, count: int | None, size: tuple[int, ...], temporal: int) -> Tensor:

@@ -138,6 +138,6 @@ def test_a_run_on_images_draws_a_picture_and_says_why_it_continues_none(tmp_path
     assert "still.mp4 will have one frame" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("option", ["--prompt", "--negative_prompt", "--image"])
+@pytest.mark.parametrize("option", ["--prompt_file", "--negative_prompt", "--image"])
 def test_a_second_input_is_not_dropped(run, capsys, option):
     assert f"{option} is given twice" in refusal(capsys, "sample", run, option, "a", option, "b")

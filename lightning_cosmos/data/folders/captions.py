@@ -32,7 +32,7 @@ def read_caption(location: Location, warn: Warn, column: str | None = None) -> s
     text = decode_text(read_whole(location, 4 * MAX_CAPTION_CHARACTERS + 1024), warn)
     if text.startswith("{\\rtf"):
         raise UnreadableFile("rich text, not plain text; save it as plain text")
-    return check_length(_tidy(text))
+    return check_length(tidy(text))
 
 
 def parse_json(text: str, first_line: int = 1) -> Any:
@@ -62,7 +62,7 @@ def first_caption(record: Mapping[str, Any], columns: Sequence[str], warn: Warn)
             if not isinstance(text, str):
                 raise UnreadableFile(f"has a caption in `{column}` that is not a string; write it as one string")
             # Half of an escaped emoji would crash whatever encodes the caption later.
-            if caption := _tidy(text).encode(errors="replace").decode():
+            if caption := tidy(text).encode(errors="replace").decode():
                 found.setdefault(caption, column)
     if len(found) > 1:
         used, *others = dict.fromkeys(found.values())
@@ -99,7 +99,7 @@ def _is_text(value: Any) -> bool:
     return all(isinstance(item, str) for item in (value if isinstance(value, list) and value else [value]))
 
 
-def _tidy(caption: str) -> str:
+def tidy(caption: str) -> str:
     """Captions that look the same become the same, whichever editor saved them."""
     caption = unicodedata.normalize("NFC", caption).replace("\xa0", " ")
     if "\n" in caption or "\r" in caption:

@@ -1,0 +1,26 @@
+"""A process's place in a job that torchrun or srun has started, for commands whose ranks never communicate."""
+
+import os
+
+import torch
+
+from lightning_cosmos.errors import require
+
+
+def own_share(shard: int | None, num_shards: int | None) -> tuple[int, int | None]:
+    """These, or else the launcher's rank and count. The count is None without a launcher."""
+    shard = _from_environment("RANK", "SLURM_PROCID") or 0 if shard is None else shard
+    num_shards = _from_environment("WORLD_SIZE", "SLURM_STEP_NUM_TASKS") if num_shards is None else num_shards
+    require(
+        0 <= shard < (1 if num_shards is None else num_shards),
+        "--shard counts from 0, and must be less than --num_shards.",
+    )
+    return shard, num_shards
+
+
+def own_gpu() -> str:
+    return f"cuda:{(_from_environment('LOCAL_RANK', 'SLURM_LOCALID') or 0) % torch.cuda.device_count()}"
+
+
+def _from_environment(*names: str) -> int | None:
+    return next((int(os.environ[name]) for name in names if name in os.environ), None)
