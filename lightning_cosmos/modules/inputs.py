@@ -46,13 +46,16 @@ class BatchInputs(StartWeights):
             self.check_size(*size)
             self.clip_size = size
 
-    def check_size(self, frames: int, height: int, width: int) -> None:
-        """Refuse a size in pixels that the tokenizer or the network cannot take, naming the nearest that they can."""
+    def valid_sizes(self) -> tuple[range, range, range]:
+        """The frames, heights and widths in pixels that the tokenizer and the network can take."""
         patch, largest = self._network.size_limits()
         temporal, spatial = self.tokenizer.temporal, self.tokenizer.spatial
-        valid = [range(1, 2 + (largest[0] - 1) * temporal, temporal)]
-        valid += [range(patch[axis] * spatial, largest[axis] * spatial + 1, patch[axis] * spatial) for axis in (1, 2)]
-        faults = []
+        heights, widths = (range(patch[i] * spatial, largest[i] * spatial + 1, patch[i] * spatial) for i in (1, 2))
+        return range(1, 2 + (largest[0] - 1) * temporal, temporal), heights, widths
+
+    def check_size(self, frames: int, height: int, width: int) -> None:
+        """Refuse a size in pixels that the tokenizer or the network cannot take, naming the nearest that they can."""
+        valid, faults = self.valid_sizes(), []
         for name, value, choices in zip(("num_frames", "height", "width"), (frames, height, width), valid, strict=True):
             if value not in choices:
                 below = (value - choices.start) // choices.step
