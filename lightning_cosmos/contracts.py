@@ -21,6 +21,7 @@ NUM_CONDITIONAL_FRAMES = "num_conditional_frames"
 CONDITION_MASK = "condition_mask"  # (B, latent frames), true where the frame is given
 SAMPLE_SEED = "sample_seed"  # one int a sample, the source of all its randomness
 SAMPLE_PATH = "sample_path"
+SAMPLE_BUCKET = "sample_bucket"  # a name for each sample, all the same; the loss is also recorded under it
 REPLACED = "replaced_samples"  # (path, reason) of each file that failed, and gave way to another
 IS_FILLER = "is_filler"  # a repeated batch that only keeps a rank in step with the others
 
@@ -42,8 +43,20 @@ class HasClipSize(Protocol):
 
 
 @runtime_checkable
+class LimitsSizes(Protocol):
+    def valid_sizes(self) -> tuple[range, range, range]: ...  # of a module: frames, heights and widths in pixels
+
+    def check_size(self, frames: int, height: int, width: int) -> None: ...
+
+
+@runtime_checkable
 class HasPreviewBatch(Protocol):
     def preview_batch(self, count: int) -> Batch: ...
+
+
+@runtime_checkable
+class HasPreviewBatches(Protocol):
+    def preview_batches(self, count: int) -> Sequence[Batch]: ...  # of several sizes, with so many samples in all
 
 
 @runtime_checkable

@@ -18,6 +18,7 @@ from lightning_cosmos.parallel import sharding
 from lightning_cosmos.storage import uploads
 
 _MODALITIES = ("image", "video", "other")
+_BY_BUCKET = "bucket_loss/"
 _NUMBERS = (Tensor, float, int, np.number)
 _MAX_REPORTS = 10  # lines about non-finite losses, a window and rank
 
@@ -27,6 +28,7 @@ class LossRecord(WindowedCallback):
 
     A NaN or infinite loss stays out of the means; it is counted and reported. Steps must return their loss, as a
     tensor or as a dict with `loss`. Every other scalar in the dict is recorded too, over the batches that have it.
+    Batches that name their `sample_bucket` also give a loss for each bucket.
 
     Args:
         logging_iter_multiplier: The window, in multiples of `trainer.log_every_n_steps`. Above 1 the prefix `train`
@@ -92,6 +94,8 @@ class LossRecord(WindowedCallback):
             if isinstance(value, _NUMBERS):
                 factor = scale if key == "loss" else 1
                 window.add(f"{modality}_{key}", as_scalar(value), samples, factor, self._iteration + 1)
+                if key == "loss" and isinstance(batch, dict) and (names := batch.get(contracts.SAMPLE_BUCKET)):
+                    window.add(f"{_BY_BUCKET}{names[0]}", as_scalar(value), samples, factor)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -205,5 +209,6 @@ def _means(trainer: Trainer, prefix: str, totals: dict[str, Total]) -> dict[str,
     series = [name for name in totals if name.partition("_")[0] in _MODALITIES]
     named = {key: _overall(totals, key) for key in sorted({name.partition("_")[2] for name in series})}
     named |= {name: totals[name] for name in series if not name.startswith("other") and totals[name].weight}
+    named |= {name: totals[name] for name in sorted(totals) if name.startswith(_BY_BUCKET)}
     theirs = {key for key in trainer.logged_metrics if not re.fullmatch(r".*/(image_|video_)?(edm_)?loss", key)}
     return {f"{prefix}/{n}": total.mean for n, total in named.items() if total.weight and f"{prefix}/{n}" not in theirs}

@@ -86,8 +86,15 @@ class SamplePreview(LongTask):
     def _draw(self, trainer: Trainer, module: Any, batch: Any) -> tuple[Tensor, list[str]]:
         if self.sample_fn is not None:
             return self.sample_fn(module), []
-        if isinstance(data := trainer.datamodule, contracts.HasPreviewBatch):  # type: ignore[attr-defined]
-            batch = trainer.strategy.batch_to_device(data.preview_batch(self.num_samples))
+        batches, data = [batch], trainer.datamodule  # type: ignore[attr-defined]
+        if isinstance(data, contracts.HasPreviewBatches) and not self.prompts:
+            batches = [trainer.strategy.batch_to_device(each) for each in data.preview_batches(self.num_samples)]
+        elif isinstance(data, contracts.HasPreviewBatch):
+            batches = [trainer.strategy.batch_to_device(data.preview_batch(self.num_samples))]
+        clips, captions = zip(*(self._draw_like(trainer, module, each) for each in batches), strict=True)
+        return _on_one_canvas(clips) if len(clips) > 1 else clips[0], [text for some in captions for text in some]
+
+    def _draw_like(self, trainer: Trainer, module: Any, batch: Any) -> tuple[Tensor, list[str]]:
         count = min(self.num_samples, contracts.batch_size(batch))
 
         def stop_if_asked(*_: Any) -> None:
@@ -143,6 +150,18 @@ def evaluating(trainer: Trainer, name: str) -> Iterator[None]:
         for module, training in modes.items():
             module.training = training
         feed_watchdogs(trainer)
+
+
+def _on_one_canvas(batches: Sequence[Tensor]) -> Tensor:
+    """Clips (B, C, T, H, W) of several sizes as one batch: centred on grey, and held at their last frame."""
+    frames, height, width = (max(clips.shape[axis] for clips in batches) for axis in (2, 3, 4))
+    padded = []
+    for clips in batches:
+        rows, columns = height - clips.shape[3], width - clips.shape[4]
+        margins = (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)
+        held = clips[:, :, torch.arange(frames).clamp(max=clips.shape[2] - 1)]
+        padded.append(torch.nn.functional.pad(held, margins, value=128))
+    return torch.cat(padded)
 
 
 def tile(clips: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +13,7 @@ from lightning_cosmos.cli.plain_parser import PlainParser
 from lightning_cosmos.data.episodes.formats import holds_episodes, open_dataset
 from lightning_cosmos.data.episodes.records import Columns, EpisodeDataset
 from lightning_cosmos.data.folders.advice import by_remedy, caption_sources, warnings_about
+from lightning_cosmos.data.folders.bucket_report import BucketReport, BucketRow, Landing
 from lightning_cosmos.data.folders.contact_sheet import MAX_FILES, draw_contact_sheet
 from lightning_cosmos.data.folders.index import Entry, FolderIndex, bad_embeddings, scan
 from lightning_cosmos.data.folders.names import CaptionChoice
@@ -58,7 +60,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         "--sheet", metavar="FILE", help=f"draw up to {MAX_FILES} files, or some episodes, in a .png or .jpg"
     )
     flags = dict.fromkeys(word.partition("=")[0] for word in argv if word.startswith("-"))
-    for flag in flags if {"-c", "--config"} & set(flags) else ():
+    has_config = bool({"-c", "--config"} & set(flags))
+    for flag in (flag for flag in flags if "bucket" in flag or "folder_weights" in flag):
+        require(has_config, f"{flag} needs the config that you train with: cosmos check DIR --config NAME {flag} ...")
+    for flag in flags if has_config else ():
         with suppress(argparse.ArgumentError):  # one of ours
             parser.add_argument(flag, dest="other", action=_ForFit, help=argparse.SUPPRESS)
     unset = dict.fromkeys([*_DATA_OPTIONS, *Columns._fields, "root", "config", "sheet"])
@@ -83,15 +88,15 @@ def _check_episodes(folder: str, given: argparse.Namespace) -> int:
     return report_episodes(dataset, as_json=given.json, sheet=given.sheet)
 
 
-def _scan_plainly(folder: str, given: argparse.Namespace) -> tuple[FolderIndex, list[str]]:
+def _scan_plainly(folder: str, given: argparse.Namespace) -> tuple[FolderIndex, list[str], BucketReport]:
     size = (given.height, given.width)
     require(size == (None, None) or min(side or 0 for side in size) > 0, "Give both --height and --width, above 0.")
     choice = CaptionChoice(given.caption_file, given.caption_column, given.file_column)
     index = scan(folder, num_frames=given.num_frames, fps=given.fps, choice=choice)
-    return index, warnings_about(index, size if given.height else None, given.fps)
+    return index, warnings_about(index, size if given.height else None, given.fps), BucketReport()
 
 
-def _scan_as_fit(given: argparse.Namespace) -> tuple[FolderIndex, list[str]] | EpisodeDataset:
+def _scan_as_fit(given: argparse.Namespace) -> tuple[FolderIndex, list[str], BucketReport] | EpisodeDataset:
     from lightning_cosmos.runs.jobs import check_run  # only a config needs torch
 
     return check_run(given.for_fit + ([] if given.folder is None else [f"--data.root={given.folder}"]))
@@ -112,26 +117,30 @@ def main(argv: list[str]) -> int:
     return _report_files(*_scan_plainly(folder, arguments), arguments)
 
 
-def _report_files(index: FolderIndex, warnings: list[str], arguments: argparse.Namespace) -> int:
+def _report_files(index: FolderIndex, warnings: list[str], buckets: BucketReport, arguments: argparse.Namespace) -> int:
     if arguments.json:
         usable = [{field: getattr(entry, field) for field in _JSON_FIELDS} for entry in index.usable]
+        for file in usable if buckets.rows else ():
+            file |= buckets.files[file["path"]]._asdict()
         report = {"usable": usable, "skipped": [file._asdict() for file in index.skipped]}
         report |= {"unread": [file._asdict() for file in index.unread]} if index.unread else {}
+        report |= {"buckets": [row._asdict() for row in buckets.rows]} if buckets.rows else {}
         print(json.dumps(report, indent=1))
     else:
-        print_report(_report(index))
+        print_report(_report(index, buckets))
     print_warnings(warnings + [f"{path}: {reason}" for path, reason in bad_embeddings(index)])
     if arguments.sheet is not None and index.usable:
         write_sheet(draw_contact_sheet(index), arguments.sheet)
     return 0 if index.usable else 1
 
 
-def _report(index: FolderIndex) -> list[str]:
+def _report(index: FolderIndex, buckets: BucketReport) -> list[str]:
     lines = []
     if index.usable:
         listed = index.usable[:_LISTED_FILES]
         path_width = min(max(len(entry.path) for entry in listed), 48)
-        lines += ["Usable:", *(f"  {entry.path:{path_width}}  {_describe(entry)}" for entry in listed)]
+        lines.append("Usable:")
+        lines += [f"  {each.path:{path_width}}  {_describe(each, buckets.files.get(each.path))}" for each in listed]
         if len(index.usable) > len(listed):
             lines.append(f"  ... and {len(index.usable) - len(listed):,} more (--json lists all)")
     lines += ["Skipped:"] * bool(index.skipped)
@@ -139,6 +148,7 @@ def _report(index: FolderIndex) -> list[str]:
         lines += [f"  {path}: {reason}" for path, reason in group[:_LISTED_FILES]]
         if len(group) > _LISTED_FILES:
             lines.append(f"  ... and {len(group) - _LISTED_FILES:,} more like these (--json lists all)")
+    lines += _bucket_table(buckets.rows) if buckets.rows else []
     lines += [f"Captions found: {caption_sources(index)}"] * bool(index.sources)
     kinds = Counter(entry.kind for entry in index.usable)
     captioned = sum(bool(entry.caption) for entry in index.usable)
@@ -150,7 +160,18 @@ def _report(index: FolderIndex) -> list[str]:
     return lines
 
 
-def _describe(entry: Entry) -> str:
+def _bucket_table(rows: Sequence[BucketRow]) -> list[str]:
+    line = "  {:15} {:>7} {:>6} {:>6} {:>10} {:>11} {:>9}".format
+    lines = ["Buckets (width x height x frames):"]
+    lines.append(line("bucket", "files", "batch", "steps", "mean crop", "worst crop", "enlarged"))
+    for row in rows:
+        shares = (f"{share:.1%}" for share in (row.share, row.mean_cropped, row.most_cropped))
+        lines.append(line(row.name, f"{row.files:,}", row.batch_size, *shares, f"{row.enlarged:,}"))
+    return lines
+
+
+def _describe(entry: Entry, landing: Landing | None) -> str:
     length = f"{entry.frames} frames, {entry.fps:.5g} fps" if entry.kind == "video" else "image"
     caption = entry.caption[:_CAPTION_CHARACTERS] + "..." * (len(entry.caption) > _CAPTION_CHARACTERS)
-    return f"{entry.width:>4}x{entry.height:<4}  {length:24}  {caption or '(no caption)'}"
+    bucket = f"-> {landing.bucket:13} {landing.cropped:3.0%} cropped  " if landing else ""
+    return f"{entry.width:>4}x{entry.height:<4}  {length:24}  {bucket}{caption or '(no caption)'}"

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate, get_worker_info
@@ -15,12 +16,20 @@ from lightning_cosmos.errors import InputError, RunError, explained, listed
 from lightning_cosmos.storage.reading import UnavailableFile
 
 _MAX_REPLACEMENTS = 20
+_MAX_SPARES = 3
 _RETRY_PAUSES = (0.5, 2.0, 8.0)  # seconds
 
 
+class _BucketFailed(RunError):
+    pass
+
+
 class BatchLoader:
-    def __init__(self, source: SampleSource, buckets: Mapping[str, Sequence[Any]]) -> None:
-        self.source, self.buckets = source, buckets
+    def __init__(
+        self, source: SampleSource, buckets: Mapping[str, Sequence[Any]], spares: Mapping[str, int] | None = None
+    ) -> None:
+        """`spares` are the buckets, with their batch sizes, that stand in for one of which nothing can be read."""
+        self.source, self.buckets, self.spares = source, buckets, spares or {}
 
     def _patiently(self, index: Any, seed: int) -> dict[str, Any]:
         """A store's hiccup is waited out, because replacing the sample would change the run."""
@@ -48,12 +57,21 @@ class BatchLoader:
                 self.source.require_present()
                 replaced.append((self.source.origin(index), str(error)))
         last = ": ".join(replaced[-1]).rstrip(".")
-        raise RunError(
+        raise _BucketFailed(
             f"No sample could be read in place of a failed one; the last was {last}. Check the disk or store."
         )
 
     def load(self, request: Request) -> dict[str, Any]:
         replaced: list[tuple[str, str]] = []
+        spares = (bucket for bucket in self.spares if bucket != request.bucket and self.buckets.get(bucket))
+        attempt = request
+        for spare in itertools.islice(spares, _MAX_SPARES):
+            with suppress(_BucketFailed):
+                return self._batch(attempt, replaced)
+            attempt = request._replace(bucket=spare, draws=request.draws[: self.spares[spare]])
+        return self._batch(attempt, replaced)
+
+    def _batch(self, request: Request, replaced: list[tuple[str, str]]) -> dict[str, Any]:
         names, rows = zip(*(self._sample(request.bucket, draw, replaced) for draw in request.draws), strict=True)
         batch: dict[str, Any] = {contracts.SAMPLE_PATH: list(names)}
         batch[contracts.SAMPLE_SEED] = [draw.seed for draw in request.draws]  # a list, so that it stays on the host

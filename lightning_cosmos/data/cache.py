@@ -109,7 +109,8 @@ class TensorCache:
 
     def stale(self, what: str) -> InputError:
         last = self.last_options()
-        changes = [f"{k} was {last.get(k)} and is {v}" for k, v in self.options.items() if last.get(k) != v]
+        options = dict.fromkeys(last) | self.options
+        changes = [f"{k} was {last.get(k)} and is {v}" for k, v in options.items() if last.get(k) != v]
         reason = "; ".join(changes) or _STALE_FILES
         return InputError(
             f"The cache {self.folder} is missing or stale for {what}: {reason}. Run `cosmos prepare` with the options "

@@ -1,6 +1,6 @@
 """Which samples are held out for validation."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from lightning_cosmos.contracts import derive_seed
@@ -10,11 +10,11 @@ Buckets = dict[str, list[Any]]
 HeldOut = Mapping[str, int]  # names, each with a hash of its content, or 0 if the source tells none
 
 
-def by_bucket(source: SampleSource, always: Iterable[str]) -> Buckets:
+def by_bucket(source: SampleSource, always: Iterable[str], bucket_of: Callable[[Any], str] | None = None) -> Buckets:
     """In the order of a hash of the name, which neither the seed nor new samples reshuffle."""
     members: Buckets = {bucket: [] for bucket in always}
     for index in sorted(source.indices(), key=lambda index: derive_seed(source.name(index))):
-        members.setdefault(source.bucket(index), []).append(index)
+        members.setdefault((bucket_of or source.bucket)(index), []).append(index)
     return dict(sorted(members.items()))
 
 

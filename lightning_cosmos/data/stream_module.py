@@ -16,7 +16,7 @@ from lightning_cosmos.data import split
 from lightning_cosmos.data.batches import BatchLoader, TrainingBatches
 from lightning_cosmos.data.look_ahead import LookAheadLoader
 from lightning_cosmos.data.source import SampleSource
-from lightning_cosmos.data.stream import Cursor, Draw, Request, Stream, tabled_order
+from lightning_cosmos.data.stream import Cursor, Draw, Part, Request, Stream, tabled_order
 from lightning_cosmos.data.workers import shield_worker
 from lightning_cosmos.errors import InputError, RunError, log, printable, require
 
@@ -86,12 +86,28 @@ class StreamDataModule(LightningDataModule):
         """Each bucket's share of the optimizer steps. By default its share of the training samples."""
         return {bucket: Fraction(size, sum(sizes.values())) for bucket, size in sizes.items()}
 
+    def bucket_batch_size(self, bucket: str) -> int:
+        """Samples of one micro-batch of this bucket, on one rank. By default `batch_size`."""
+        return self.batch_size
+
+    def _parts(self, samples: Sequence[Any]) -> list[Part]:
+        """Of a bucket's training samples, if they are not all drawn equally often."""
+        return []
+
+    def _spares(self, buckets: dict[str, list[Any]]) -> dict[str, int]:
+        """See `BatchLoader`."""
+        return {}
+
+    def _split_groups(self, source: SampleSource) -> split.Buckets:
+        """What `val_fraction` and `max_val_files` count in."""
+        return self._members
+
     def samples_of(self, entries: list[Any], training: bool) -> Sequence[Any]:
         """What `load` takes, for one bucket. Override it where an entry that is held out whole has many samples."""
         return entries
 
     def choose_held_out(self, source: SampleSource) -> split.HeldOut:
-        return split.choose(source, self._members, self.val_fraction, self.max_val_files, self.val_seed)
+        return split.choose(source, self._split_groups(source), self.val_fraction, self.max_val_files, self.val_seed)
 
     @functools.cached_property
     def clip_size(self) -> tuple[int, ...] | None:
@@ -120,7 +136,9 @@ class StreamDataModule(LightningDataModule):
         if self._val_source:
             self.val_entries = split.by_bucket(self._val_source, self._buckets)
         elif not self._held_count:
-            self.val_entries = {bucket: members[bucket][: self.max_val_files] for bucket in members}
+            self.val_entries = {bucket: [] for bucket in members}
+            for index in (i for group in self._split_groups(source).values() for i in group[: self.max_val_files]):
+                self.val_entries[source.bucket(index)].append(index)
         lines = [f"{source.name(i)}\0{source.version(i)}" for bucket in self.train_entries.values() for i in bucket]
         digest = hashlib.sha256("\n".join(lines).encode(errors="replace")).hexdigest()
         self._contents: dict[str, Any] = {"files": len(lines), "digest": digest}
@@ -145,7 +163,8 @@ class StreamDataModule(LightningDataModule):
         if self._source is None or not self.train_entries:
             raise InputError("Call setup() first; a Trainer does it for you.")
         source = self._val_source if apart and self._val_source else self._source
-        return BatchLoader(source, {b: self.samples_of(entries, training) for b, entries in buckets.items()})
+        samples = {bucket: self.samples_of(entries, training) for bucket, entries in buckets.items()}
+        return BatchLoader(source, samples, self._spares(buckets))
 
     def _loader(self, dataset: Any, workers: int, ahead: int = 1, **options: Any) -> DataLoader:
         pin = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
@@ -159,6 +178,8 @@ class StreamDataModule(LightningDataModule):
         sizes = {bucket: len(members) for bucket, members in loader.buckets.items()}
         step, accumulation = (trainer.global_step, trainer.accumulate_grad_batches) if trainer else (0, 1)
         stream = Stream(self.seed, sizes, self.bucket_shares(sizes), self.batch_size, accumulation, ranks)
+        parts = {bucket: self._parts(members) for bucket, members in loader.buckets.items()}
+        stream = dataclasses.replace(stream, batch_sizes={b: self.bucket_batch_size(b) for b in sizes}, parts=parts)
         if self._loaded is not None:
             buckets, (done, *samples) = self._loaded.get("buckets", ("image", "video")), self._loaded["cursor"]
             start = Cursor(done, dict(zip(buckets, samples, strict=True)))
@@ -189,7 +210,8 @@ class StreamDataModule(LightningDataModule):
         seed = self.seed if self.val_seed is None else self.val_seed
         for bucket, members in reversed(list(loader.buckets.items())):
             draws = [Draw(n, derive_seed(seed, "val", loader.source.name(i))) for n, i in enumerate(members)]
-            requests += [Request(bucket, draws[n : n + self.batch_size]) for n in range(0, len(draws), self.batch_size)]
+            size = self.bucket_batch_size(bucket)
+            requests += [Request(bucket, draws[n : n + size]) for n in range(0, len(draws), size)]
         if requests:  # a sharded model needs every rank in every forward pass
             requests += [requests[-1]._replace(is_filler=True)] * (-len(requests) % ranks)
         sampler: Any = DistributedSampler(requests, ranks, rank, shuffle=False)  # type: ignore[arg-type]
@@ -197,7 +219,12 @@ class StreamDataModule(LightningDataModule):
 
     def preview_batch(self, count: int) -> dict[str, Any]:
         """The same few samples every time, of the bucket whose name is last: `video` rather than `image`."""
-        bucket = max((name for name, members in self.train_entries.items() if members), default="")
+        return self._preview_of(self._preview_bucket(), count)
+
+    def _preview_bucket(self) -> str:
+        return max((name for name, members in self.train_entries.items() if members), default="")
+
+    def _preview_of(self, bucket: str, count: int) -> dict[str, Any]:
         unseen = self.val_entries.get(bucket, [])
         members = unseen if unseen and self._val_source else [*unseen, *self.train_entries.get(bucket, ())]
         loader = self._batches({bucket: members}, apart=bool(unseen))

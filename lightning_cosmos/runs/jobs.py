@@ -1,5 +1,6 @@
 """The jobs that take a config: `cosmos fit`, `validate` and `check`."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -11,12 +12,11 @@ from lightning_cosmos.checkpoints import find
 from lightning_cosmos.data.episodes.datamodule import EpisodeDataModule
 from lightning_cosmos.data.episodes.formats import open_dataset
 from lightning_cosmos.data.episodes.records import EpisodeDataset
-from lightning_cosmos.data.folders.advice import warnings_about
+from lightning_cosmos.data.folders.bucket_report import BucketReport, report_buckets
 from lightning_cosmos.data.folders.datamodule import FolderDataModule
-from lightning_cosmos.data.folders.index import FolderIndex, scan
+from lightning_cosmos.data.folders.index import FolderIndex
 from lightning_cosmos.errors import InputError, log, require
 from lightning_cosmos.loggers.rows import EVAL_FILE
-from lightning_cosmos.modules import DiffusionModule
 from lightning_cosmos.runs.folder import CONFIG_FILE
 from lightning_cosmos.runs.wiring import CosmosCLI
 
@@ -67,15 +67,18 @@ class _CheckCLI(CosmosCLI):
 
     def instantiate_classes(self) -> None:
         parts, model = Namespace(data=self.config.data), self.config.model
-        if not model.get("init_args.pretrained") and not model.get("init_args.init_from"):
+        pretrained = model.get("init_args.pretrained")
+        shapes_buckets = any(self.config.data.get(f"init_args.{name}") for name in ("buckets", "bucket_frames"))
+        is_new = not pretrained and not model.get("init_args.init_from")
+        if is_new or (shapes_buckets and (not pretrained or os.path.exists(pretrained))):
             parts.model = model
         with torch.device("meta"):
             made = self.parser.instantiate_classes(parts)
         self.model, self.datamodule = made.get("model"), made.data
 
 
-def check_run(args: Sequence[str]) -> tuple[FolderIndex, list[str]] | EpisodeDataset:
-    """The files that `cosmos fit` would find with these options and its warnings about them, or the episodes."""
+def check_run(args: Sequence[str]) -> tuple[FolderIndex, list[str], BucketReport] | EpisodeDataset:
+    """The files that `cosmos fit` would find with these options, its warnings and its buckets; or the episodes."""
     cli = _CheckCLI(args, "check")
     model, data = cli.model, cli.datamodule
     if isinstance(data, EpisodeDataModule) and data.roots:
@@ -83,8 +86,12 @@ def check_run(args: Sequence[str]) -> tuple[FolderIndex, list[str]] | EpisodeDat
         return open_dataset(data.roots[0], data.columns, for_report=True)
     if not isinstance(data, FolderDataModule) or data.root is None:
         raise InputError("This config names no data folder. Give one: cosmos check DIR --config ...")
-    settings, size = data.settings, (data.settings.height, data.settings.width)
-    index = scan(data.root, num_frames=settings.num_frames, fps=settings.fps, choice=data.caption_choice)
-    if isinstance(model, DiffusionModule):
-        model.check_size(settings.num_frames if any(entry.kind == "video" for entry in index.usable) else 1, *size)
-    return index, warnings_about(index, size, settings.fps)
+    data.plan.adapt_to(model)
+    index, warnings = data.survey(data.root)
+    if not index.usable:
+        return index, warnings, BucketReport()
+    data.plan.check_sizes(model, index.usable)
+    warnings += data.plan.check_mix(index.usable)
+    if not data.plan.has_table:
+        return index, warnings, BucketReport()
+    return index, warnings, report_buckets(data.plan, index.usable, data.batch_size, data.image_fraction)

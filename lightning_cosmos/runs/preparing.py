@@ -41,12 +41,12 @@ def _prepare(model: DiffusionModule, data: Any, run: str, place: torch.device, s
         raise InputError("There is no data. Give a folder of clips or images: --data.root DIR")
     if data.root is None:
         write_world(folder, data.demo_files, data.settings.num_frames)
+    data.plan.adapt_to(model)
     folders = [(folder, data.training_index(folder))]
     folders += [] if data.val_root is None else [(data.val_root, data.index(data.val_root))]
-    frames, *size = data.clip_size
-    model.check_size(frames if any(entry.kind == "video" for _, entries in folders for entry in entries) else 1, *size)
-    needs_encoder = any(entry.embedding is None for _, entries in folders for entry in entries)
-    captions = model.standing_captions() if needs_encoder else []
+    entries = [entry for _, listed in folders for entry in listed]
+    data.plan.check_sizes(model, entries)
+    captions = model.standing_captions() if any(entry.embedding is None for entry in entries) else []
     data.latent_cache(model).prepare(folders, captions, model, place, share, data.num_workers)
 
 

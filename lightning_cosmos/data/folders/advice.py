@@ -3,12 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
+from lightning_cosmos.data.folders.buckets import BucketTable, cropped
 from lightning_cosmos.data.folders.index import Entry, FolderIndex
 from lightning_cosmos.data.folders.listing import Skipped
 from lightning_cosmos.errors import listed, printable
 
 _LARGE_CROP = 0.35  # of a picture's area; 3:2 in a square loses just under this
 _MANY = 0.1  # of the files
+_MANY_BUCKETS = 16
 _SAME_RATE = 1.1  # 23.976, 24 and 25 fps move alike
 
 
@@ -24,8 +26,8 @@ def caption_sources(index: FolderIndex) -> str:
     return printable(listed([f"{count:,} from {source}" for source, count in Counter(index.sources).most_common()]))
 
 
-def warnings_about(index: FolderIndex, size: tuple[int, int] | None, fps: float | None) -> list[str]:
-    """`size` is the height and width that training crops to, and `fps` the rate that it resamples to."""
+def warnings_about(index: FolderIndex, size: tuple[int, int] | BucketTable | None, fps: float | None) -> list[str]:
+    """`size` is the height and width that training crops to, or its buckets; `fps` the rate that it resamples to."""
     lines = []
     for verb, files in ((" is not read", index.unread), ("", index.notes)):
         for (path, reason), *others in by_remedy(files):
@@ -38,24 +40,43 @@ def warnings_about(index: FolderIndex, size: tuple[int, int] | None, fps: float 
             "text. Put each caption in a .txt file with its clip's name, or give --data.caption_file"
         )
     clips = [entry for entry in index.usable if entry.kind == "video" and entry.fps]
-    lines += [_about_crops(index.usable, *size) if size else "", _about_rates(clips, fps)]
+    if isinstance(size, BucketTable):
+        lines += _about_buckets(index.usable, size)
+    elif size:
+        lines.append(_about_crops(index.usable, *size))
+    lines.append(_about_rates(clips, fps))
     return [printable(line) for line in lines if line]
 
 
 def _about_crops(entries: Sequence[Entry], height: int, width: int) -> str:
     def lost(entry: Entry) -> float:
-        ratio = entry.width * height / (entry.height * width)
-        return 1 - min(ratio, 1 / ratio)
+        return cropped(entry, width, height)
 
-    cropped = [entry for entry in entries if lost(entry) > _LARGE_CROP]
-    if not cropped or len(cropped) < _MANY * len(entries):
+    cut = [entry for entry in entries if lost(entry) > _LARGE_CROP]
+    if not cut or len(cut) < _MANY * len(entries):
         return ""
-    worst = max(cropped, key=lost)
+    worst = max(cut, key=lost)
     return (
-        f"the crop to {width}x{height} cuts over {_LARGE_CROP:.0%} from {len(cropped):,} of {len(entries):,} files: "
+        f"the crop to {width}x{height} cuts over {_LARGE_CROP:.0%} from {len(cut):,} of {len(entries):,} files: "
         f"{worst.path} is {worst.width}x{worst.height} and loses {lost(worst):.0%}. Set --data.width and --data.height "
-        "nearer to their shape, or train on them in a run of their own"
+        "nearer to their shape, or add --config buckets"
     )
+
+
+def _about_buckets(entries: Sequence[Entry], table: BucketTable) -> list[str]:
+    lines, lost = [], {entry: cropped(entry, *table.bucket(entry)[:2]) for entry in entries}
+    if cut := [entry for entry in entries if lost[entry] > _LARGE_CROP]:
+        worst = max(cut, key=lost.__getitem__)
+        lines.append(
+            f"the nearest bucket cuts over {_LARGE_CROP:.0%} from {len(cut):,} of {len(entries):,} files: {worst.path} "
+            f"is {worst.width}x{worst.height} and loses {lost[worst]:.0%}. Add a size of its shape to --data.buckets"
+        )
+    if (count := len(set(map(table.bucket, entries)))) > _MANY_BUCKETS:
+        lines.append(
+            f"the files fill {count} buckets, and --model.compile compiles the model for each. For fewer, list a few "
+            "lengths in --data.bucket_frames or a few sizes in --data.buckets"
+        )
+    return lines
 
 
 def _about_rates(clips: Sequence[Entry], fps: float | None) -> str:

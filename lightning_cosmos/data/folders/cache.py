@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -10,10 +10,18 @@ from torch import Tensor
 
 from lightning_cosmos import storage
 from lightning_cosmos.data.cache import FAILED, REPAIR, TensorCache, key, sealed_json, unsealed_json
+from lightning_cosmos.data.folders.buckets import Bucket
 from lightning_cosmos.data.folders.index import Entry
 from lightning_cosmos.data.folders.samples import ClipSettings
 from lightning_cosmos.data.folders.unchanged import UnchangedFiles
 from lightning_cosmos.errors import InputError, explained, listed, log, printable, require
+
+
+@lru_cache(maxsize=1024)
+def _variant(tokenizer: str, kind: str, bucket: Bucket, fps: float | None) -> str:
+    """The same with and without buckets, so that both use the same entries where they can."""
+    length = {"image": (), "video": (bucket.frames, float(fps or 0))}[kind]
+    return key(tokenizer, bucket.height, bucket.width, *length)[:12]
 
 
 class LatentCache(TensorCache):
@@ -23,18 +31,20 @@ class LatentCache(TensorCache):
         options = {
             **{f"data.{name}": getattr(settings, name) for name in ("num_frames", "height", "width", "fps")},
             "data.clip_stride": settings.stride,
+            **(settings.buckets.options if settings.buckets else {}),
             "model.tokenizer": tokenizer,
             "model.text_encoder": text_encoder,
         }
         super().__init__(folder, options)
         # One for each length, since the length decides which clips are long enough.
-        self._file_list = f"files/{settings.num_frames}-{float(settings.fps or 0)}.json"
+        lengths = f"buckets-{key(*settings.buckets.lengths['video'].items())[:12]}" if settings.buckets else None
+        self._file_list = f"files/{lengths or settings.num_frames}-{float(settings.fps or 0)}.json"
         self._val_list = f"validation/{self._file_list}"
-        image = [tokenizer, settings.height, settings.width]
-        self._variant = {"image": key(*image), "video": key(*image, settings.num_frames, float(settings.fps or 0))}
+        self._tokenizer = tokenizer
 
     def latent_name(self, entry: Entry, start: int) -> str:
-        return f"latents/{self._variant[entry.kind][:12]}-{entry.digest}-{start}.safetensors"
+        variant = _variant(self._tokenizer, entry.kind, self.settings.bucket(entry), self.settings.fps)
+        return f"latents/{variant}-{entry.digest}-{start}.safetensors"
 
     def text_name(self, entry: Entry) -> str:
         if entry.embedding:
@@ -69,7 +79,7 @@ class LatentCache(TensorCache):
     def read_manifest(self) -> list[Entry]:
         self.last_options()
         if not self.has_file(self._file_list):
-            raise self.stale("clips of this length")
+            raise self.stale("these buckets" if self.settings.buckets else "clips of this length")
         return self._read_list(self._file_list)
 
     def _read_list(self, name: str, may_be_empty: bool = False) -> list[Entry]:

@@ -1,15 +1,22 @@
 import os
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
 from lightning_cosmos import contracts, storage
+from lightning_cosmos.data import split
 from lightning_cosmos.data.folders.advice import by_remedy, caption_sources, warnings_about
 from lightning_cosmos.data.folders.cache import LatentCache
-from lightning_cosmos.data.folders.index import Entry, scan
+from lightning_cosmos.data.folders.index import Entry, FolderIndex, scan
+from lightning_cosmos.data.folders.mixing import BatchSizes, FolderWeights
 from lightning_cosmos.data.folders.names import CaptionChoice
+from lightning_cosmos.data.folders.plan import BucketPlan
 from lightning_cosmos.data.folders.samples import ClipSettings, FileSamples, FolderSamples
 from lightning_cosmos.data.folders.shapes import write_world
+from lightning_cosmos.data.source import SampleSource
+from lightning_cosmos.data.stream import Part
 from lightning_cosmos.data.stream_module import StreamDataModule
 from lightning_cosmos.data.text_rows import with_rows
 from lightning_cosmos.errors import InputError, listed, printable, require
@@ -28,7 +35,7 @@ class FolderDataModule(StreamDataModule):
         batch_size: Samples of one micro-batch on one rank.
         image_fraction: The share of optimizer steps that train on images. By default their share of the files.
         fps: Resample clips to this rate. By default frames are taken as they come.
-        clip_stride: Clips start at multiples of this many frames. By default 1, or with a cache `num_frames`.
+        clip_stride: Clips start at multiples of this many frames. By default 1, or with a cache their length.
         val_fraction: The share of files held out. If that is none, validation uses training files.
         max_val_files: The most to hold out, of images and of clips.
         cache: Train from the latents and text embeddings that `cosmos prepare` put in this folder.
@@ -44,9 +51,14 @@ class FolderDataModule(StreamDataModule):
         val_root: A folder to validate on, all of it. Nothing of `root` is then held out.
         val_seed: Seed of validation: which files a new run holds out, and their windows and noise. By default the
             windows and the noise follow `seed`, so runs with different seeds cannot be compared.
+        buckets: Sizes, of which each file takes the nearest in shape. `auto` derives them from `height` and `width`.
+            Or name NVIDIA's tables (`480`, `720`) or sizes, width first (`832x480`, or `832x480x49` with its frames).
+        bucket_frames: Lengths, of which each clip takes the longest that it has. `auto` is every length that the model
+            takes, up to `num_frames`.
+        bucket_batch_sizes: Other batch sizes for some buckets, such as `{image: 8, x33: 2, 832x480x93: 1}`. `auto`
+            multiplies `batch_size` for the buckets that have fewer tokens.
+        folder_weights: How often each file of a subfolder is drawn, against 1 for the others: `{mine: 3, stock: 0.5}`.
     """
-
-    _buckets = ("image", "video")
 
     def __init__(
         self,
@@ -73,31 +85,45 @@ class FolderDataModule(StreamDataModule):
         file_column: str | None = None,
         val_root: str | os.PathLike | None = None,
         val_seed: int | None = None,
+        buckets: list[str | int] | str | int | None = None,
+        bucket_frames: list[int] | str | int | None = None,
+        bucket_batch_sizes: dict[Any, int] | str | None = None,
+        folder_weights: dict[Any, float] | None = None,
     ) -> None:
-        split: dict[str, Any] = {"val_fraction": val_fraction, "max_val_files": max_val_files, "seed": seed}
-        split["val_seed"] = val_seed
+        held: dict[str, Any] = {"val_fraction": val_fraction, "max_val_files": max_val_files, "seed": seed}
+        held["val_seed"] = val_seed
         super().__init__(
-            batch_size=batch_size, num_workers=num_workers, max_failed_fraction=max_failed_fraction, **split
+            batch_size=batch_size, num_workers=num_workers, max_failed_fraction=max_failed_fraction, **held
         )
-        stride = (num_frames if cache else 1) if clip_stride is None else clip_stride
+        whole_clip = num_frames if buckets is None and bucket_frames is None else None
+        stride = (whole_clip if cache else 1) if clip_stride is None else clip_stride
         sizes = {"num_frames": num_frames, "height": height, "width": width, "clip_stride": stride}
         for name, value in {**sizes, "text_length": text_length}.items():
-            require(value >= 1, f"data.{name} is {value}; use 1 or more.")
+            require(value is None or value >= 1, f"data.{name} is {value}; use 1 or more.")
         require(0 <= (image_fraction or 0) <= 1, f"data.image_fraction is {image_fraction}; use a share from 0 to 1.")
         self.root = None if root is None else os.fspath(root)
         self.val_root = None if val_root is None else os.fspath(val_root)
-        self.settings = ClipSettings(num_frames, height, width, fps, stride)
         self.image_fraction = image_fraction
         self.cache = cache
         self.text_length = text_length
         self.frame_cache_mb = frame_cache_mb
         self.demo_files = demo_files
         self.caption_choice = CaptionChoice(caption_file, caption_column, file_column)
+        settings = ClipSettings(num_frames, height, width, fps, stride)
+        mix = BatchSizes(bucket_batch_sizes), FolderWeights(folder_weights)
+        self.plan = BucketPlan(settings, buckets, bucket_frames, *mix)
+        self._buckets = () if self.plan.has_table else ("image", "video")
+
+    @property
+    def settings(self) -> ClipSettings:
+        return self.plan.settings
 
     @property
     def clip_size(self) -> tuple[int, int, int]:
-        """Frames, height and width of the largest samples."""
-        has_clips = not self.train_entries or self.train_entries["video"]
+        """Frames, height and width of the largest samples. With buckets: the commonest size, at its longest length."""
+        if shown := self.plan.typical(self.train_entries):
+            return shown[0].frames, shown[0].height, shown[0].width
+        has_clips = not self.train_entries or self.train_entries.get("video")
         return self.settings.num_frames if has_clips else 1, self.settings.height, self.settings.width
 
     def folder(self, run_folder: str | None = None) -> str | None:
@@ -121,17 +147,24 @@ class FolderDataModule(StreamDataModule):
                 with suppress(InputError):  # `setup` raises it on every rank
                     scan(each, choice=self.caption_choice)  # once a machine; its other ranks find the index cached
 
+    def survey(self, folder: str) -> tuple[FolderIndex, list[str]]:
+        """What the folder holds for these settings, and the warnings about it."""
+        settings, table = self.settings, self.settings.buckets
+        found = scan(
+            folder, num_frames=1 if table else settings.num_frames, fps=settings.fps, choice=self.caption_choice
+        )
+        found = table.sift(found) if table else found
+        return found, warnings_about(found, table or (settings.height, settings.width), settings.fps)
+
     def index(self, folder: str) -> list[Entry]:
         """The usable files, with a word on the others."""
-        settings = self.settings
-        found = scan(folder, num_frames=settings.num_frames, fps=settings.fps, choice=self.caption_choice)
+        found, advice = self.survey(folder)
         groups = by_remedy(found.skipped)
         examples = [group[place] for place in range(5) for group in groups if place < len(group)][: max(len(groups), 5)]
         reasons = [printable(f"{path}: {reason}") for path, reason in examples[:20]]
         require(found.usable, f"No file in {folder} can be used; the first is {next(iter(reasons), '')}.")
         if more := len(found.skipped) - len(reasons):
             reasons.append(f"{more} more; `cosmos check` with the same options lists them")
-        advice = warnings_about(found, (settings.height, settings.width), settings.fps)
         for message in [f"skipping {reason}" for reason in reasons] + advice:
             self._say(message, warn=True)
         if found.sources and self.root is not None:
@@ -148,6 +181,7 @@ class FolderDataModule(StreamDataModule):
 
     def latent_cache(self, module: Any) -> LatentCache:
         require(hasattr(module, "tokenizer"), "data.cache needs a model with a tokenizer, such as DiffusionModule.")
+        self.plan.adapt_to(module)
         text = module.text_encoder and module.text_encoder.fingerprint()
         return LatentCache(str(self.cache), self.settings, module.tokenizer.fingerprint(), text)
 
@@ -156,6 +190,7 @@ class FolderDataModule(StreamDataModule):
         return self.trainer.lightning_module if self.trainer else None
 
     def open_source(self) -> FolderSamples:
+        self.plan.adapt_to(self._module)
         folder = self.footage()
         if folder is None and not self.cache and self.trainer and self.trainer.state.fn != "fit":
             folder = self.val_root  # an evaluation needs no training files
@@ -164,6 +199,9 @@ class FolderDataModule(StreamDataModule):
             self.prepare_data()
         entries = self.latent_cache(self._module).read_manifest() if self.cache else []
         self._samples = self._open(folder, entries if folder is None else self.training_index(folder))
+        if self.trainer is None or self.trainer.state.fn == "fit":
+            for warning in self.plan.check_mix(self._samples.entries):
+                self._say(warning, warn=True)
         return self._samples
 
     def open_val_source(self) -> FolderSamples | None:
@@ -183,6 +221,8 @@ class FolderDataModule(StreamDataModule):
 
     def _open(self, folder: str | None, entries: list[Entry]) -> FolderSamples:
         encoder = getattr(self._module, "text_encoder", None)
+        if self.plan.has_table:  # the module checks `clip_size` itself
+            self.plan.check_sizes(self._module, entries)
         files: LatentCache | FileSamples
         if self.cache:
             files = self.latent_cache(self._module)
@@ -202,9 +242,19 @@ class FolderDataModule(StreamDataModule):
             self._say(f"No caption for {untitled} of {len(entries)}; those train with empty text")
         return FolderSamples(files, entries, text_length, storage.normalize(str(self.cache or folder)))
 
-    def preview_batch(self, count: int) -> dict[str, Any]:
+    def preview_batches(self, count: int) -> list[dict[str, Any]]:
+        """So many samples in all, shared among the commonest sizes. The first batch is of `clip_size`."""
+        if not (shown := self.plan.typical(self.train_entries)[:count]):
+            return [self.preview_batch(count)]
+        return [self._preview_of(b.name, len(range(place, count, len(shown)))) for place, b in enumerate(shown)]
+
+    def _preview_bucket(self) -> str:
+        shown = self.plan.typical(self.train_entries)
+        return shown[0].name if shown else super()._preview_bucket()
+
+    def _preview_of(self, bucket: str, count: int) -> dict[str, Any]:
         """From a cache it brings `standing_embeddings`: those of the module's `standing_captions` that are cached."""
-        batch = super().preview_batch(count)
+        batch = super()._preview_of(bucket, count)
         if self.cache and hasattr(self._module, "standing_captions"):
             cached = self._samples.files.embeddings_of(self._module.standing_captions())
             rows = batch[contracts.TEXT_EMBEDDINGS].shape[1]
@@ -212,20 +262,44 @@ class FolderDataModule(StreamDataModule):
         return batch
 
     def _summary(self) -> str:
-        counts = {"clip": len(self.train_entries["video"]), "image": len(self.train_entries["image"])}
-        return " and ".join(f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
+        kinds = Counter(entry.kind for entries in self.train_entries.values() for entry in entries)
+        files = f"{_counted(kinds['video'], 'clip')} and {_counted(kinds['image'], 'image')}"
+        in_use = sum(map(bool, self.train_entries.values()))
+        return f"{files} in {_counted(in_use, 'bucket')}" if self.plan.has_table else files
+
+    def bucket_batch_size(self, bucket: str) -> int:
+        return self.plan.batch_size(bucket, self.batch_size)
 
     def bucket_shares(self, sizes: dict[str, int]) -> dict[str, Fraction]:
-        images = Fraction(sizes["image"], sum(sizes.values()))
-        if self.image_fraction is not None and all(sizes.values()):
-            images = Fraction(self.image_fraction).limit_denominator(1_000_000)
-        return {"image": images, "video": 1 - images}
+        weights = self.plan.weights
+        totals = {bucket: weights.total(self.train_entries[bucket]) for bucket in sizes} if weights.chosen else sizes
+        return self.plan.shares(totals, self.batch_size, self.image_fraction)
+
+    def samples_of(self, entries: list[Any], training: bool) -> Sequence[Any]:
+        return self.plan.weights.in_order(entries) if training else entries
+
+    def _parts(self, samples: Sequence[Any]) -> list[Part]:
+        return self.plan.weights.parts(samples)
+
+    def _spares(self, buckets: dict[str, list[Any]]) -> dict[str, int]:
+        """A bucket may have a single file, and the run must not end with it."""
+        fullest = sorted(buckets, key=lambda bucket: -len(buckets[bucket])) if self.plan.has_table else []
+        return {bucket: self.bucket_batch_size(bucket) for bucket in fullest}
+
+    def _split_groups(self, source: SampleSource) -> split.Buckets:
+        """Clips and images, so that buckets do not change which files are held out."""
+        return split.by_bucket(source, (), lambda entry: entry.kind) if self.plan.has_table else self._members
 
     def state_dict(self) -> dict[str, Any]:
         if not (state := super().state_dict()):
             return state
-        fps = self.settings.fps or next((entry.fps for entry in self.train_entries["video"]), None)
+        shown = self.train_entries.get(self._preview_bucket(), ())
+        fps = self.settings.fps or next((entry.fps for entry in shown[:1] if entry.kind == "video"), None)
         return {**state, "text_length": self._samples.text_length, "fps": fps}
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _path_within(folder: str, inner: str) -> str | None:

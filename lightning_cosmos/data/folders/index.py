@@ -65,16 +65,19 @@ def scan(
     remedy = "put mp4, mov, mkv, webm, avi, png or jpg files there, and unpack any archives"
     require(found.usable or skipped, f"no clips or images in {root}; {remedy}")
     for entry in found.usable:
-        if entry.kind == "image" or (length := resampled_length(entry, fps)) >= num_frames:
+        if entry.kind == "image" or resampled_length(entry, fps) >= num_frames:
             usable.append(entry)
-            continue
-        frames, remedy = f"{length} frames", "lower --data.num_frames"
-        if length != entry.frames:
-            frames += f" at {fps:g} fps (the file has {entry.frames} at {entry.fps:.5g} fps)"
-            remedy += ", raise --data.fps" * (entry.frames > length)
-        reason = f"too short: {frames}, and {num_frames} are needed; {remedy} or use a longer clip"
-        skipped.append(Skipped(entry.path, reason))
+        else:
+            skipped.append(too_short(entry, num_frames, fps, "lower --data.num_frames"))
     return replace(found, usable=usable, skipped=sorted(skipped))
+
+
+def too_short(entry: Entry, needed: int, fps: float | None, remedy: str) -> Skipped:
+    frames = f"{(length := resampled_length(entry, fps))} frames"
+    if length != entry.frames:
+        frames += f" at {fps:g} fps (the file has {entry.frames} at {entry.fps:.5g} fps)"
+        remedy += ", raise --data.fps" * (entry.frames > length)
+    return Skipped(entry.path, f"too short: {frames}, and {needed} are needed; {remedy} or use a longer clip")
 
 
 def bad_embeddings(index: FolderIndex) -> list[Skipped]:

@@ -9,6 +9,7 @@ from cachetools import FIFOCache
 from torch import Tensor
 
 from lightning_cosmos import contracts
+from lightning_cosmos.data.folders.buckets import Bucket, BucketTable
 from lightning_cosmos.data.folders.embeddings import read_embedding
 from lightning_cosmos.data.folders.index import Entry
 from lightning_cosmos.data.source import SampleSource, require_folder
@@ -22,13 +23,21 @@ class ClipSettings:
     height: int
     width: int
     fps: float | None
-    stride: int
+    stride: int | None  # None: each clip starts where the one before ends
+    buckets: BucketTable | None = None
+
+    def bucket(self, entry: Entry) -> Bucket:
+        """The size and length that this file trains at."""
+        if self.buckets:
+            return self.buckets.bucket(entry)
+        return Bucket(self.width, self.height, 1 if entry.kind == "image" else self.num_frames)
 
     def starts(self, entry: Entry) -> range:
         """The frames at which a clip of this file may start."""
         if entry.kind == "image":
             return range(1)
-        return range(0, resampled_length(entry, self.fps) - self.num_frames + 1, self.stride)
+        frames = self.bucket(entry).frames
+        return range(0, resampled_length(entry, self.fps) - frames + 1, self.stride or frames)
 
 
 class FolderSamples(SampleSource):
@@ -43,7 +52,8 @@ class FolderSamples(SampleSource):
         return self.entries
 
     def bucket(self, entry: Entry) -> str:
-        return entry.kind
+        settings = self.files.settings
+        return settings.bucket(entry).name if settings.buckets else entry.kind
 
     def name(self, entry: Entry) -> str:
         return entry.path
@@ -58,12 +68,18 @@ class FolderSamples(SampleSource):
         settings = self.files.settings
         starts = settings.starts(entry)
         clip, text = self.files.load(entry, starts[contracts.derive_seed(seed, "start") % len(starts)])
+        is_image = settings.bucket(entry).frames == 1 if settings.buckets else entry.kind == "image"
         return {
-            **({contracts.IMAGES: clip.squeeze(1)} if entry.kind == "image" else {contracts.VIDEO: clip}),
+            **({contracts.IMAGES: clip.squeeze(1)} if is_image else {contracts.VIDEO: clip}),
+            **({contracts.SAMPLE_BUCKET: self.bucket(entry)} if settings.buckets else {}),
             **({} if text is None else {contracts.TEXT_EMBEDDINGS: with_rows(text, self.text_length)}),
             contracts.CAPTION: entry.caption,
             contracts.FPS: torch.tensor(settings.fps or entry.fps),
         }
+
+
+def _bytes_held(frame: np.ndarray) -> int:
+    return frame.nbytes + 400  # with its key
 
 
 class FileSamples:
@@ -71,17 +87,18 @@ class FileSamples:
 
     def __init__(self, root: str, settings: ClipSettings, cache_bytes: int = 0, embeddings: bool = True) -> None:
         self.root, self.settings, self.embeddings = root, settings, embeddings
-        self._frames: FIFOCache = FIFOCache(cache_bytes // (settings.height * settings.width * 3 + 400))  # and overhead
+        self._frames: FIFOCache = FIFOCache(cache_bytes, _bytes_held)
 
     def pixels(self, entry: Entry, start: int) -> Tensor:
         location, settings = f"{self.root}/{entry.path}", self.settings
-        indices = [0] if entry.kind == "image" else source_indices(location, start, settings.num_frames, settings.fps)
+        width, height, length = settings.bucket(entry)
+        indices = [0] if entry.kind == "image" else source_indices(location, start, length, settings.fps)
         keys = [(entry.path, index) for index in indices]
         if all(key in self._frames for key in keys):
             frames = np.stack([self._frames[key] for key in keys])
         else:
-            frames = read_frames(location, indices, (settings.height, settings.width))
-            if len(keys) <= self._frames.maxsize:
+            frames = read_frames(location, indices, (height, width))
+            if len(keys) * _bytes_held(frames[0]) <= self._frames.maxsize:
                 self._frames.update((key, frame.copy()) for key, frame in zip(keys, frames, strict=True))
         return torch.from_numpy(np.array(frames.transpose(3, 0, 1, 2), order="C"))
 
