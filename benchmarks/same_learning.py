@@ -1,5 +1,7 @@
 """The fast paths must learn what eager float32 learns: a 40M model, 300 steps on real footage, on a GPU.
 
+Then the same for a LoRA on that model.
+
 python -m benchmarks.same_learning
 """
 
@@ -23,6 +25,19 @@ PATHS = {
     "bf16 fast path": ["--model.compile=true", "--model.cuda_graphs=true"],
     "fp8": ["--config=fp8", "--model.cuda_graphs=true"],
 }
+LORA = ["--model.lora.rank=16", "--model.optimizer.lr=1e-3", "--seed_everything=1"]
+
+
+def compare(title: str, command: list[str], folder: str) -> None:
+    runs = [[*command, *extra, f"--trainer.default_root_dir={folder}/{name}"] for name, extra in PATHS.items()]
+    processes = [subprocess.Popen(run) for run in runs]
+    if sum(abs(process.wait()) for process in processes):
+        sys.exit("A run failed.")
+    losses = {name: [row["train/loss"] for row in load_metrics(f"{folder}/{name}")] for name in PATHS}
+    print(f"{title}: mean loss of each 50 steps, and the largest deviation from float32")
+    for name, values in losses.items():
+        worst = max(abs(value / exact - 1) for value, exact in zip(values, losses["eager float32"], strict=True))
+        print(f"{name:16}{' '.join(f'{value:.5f}' for value in values)}  {worst:.2%}")
 
 
 def main() -> None:
@@ -33,17 +48,10 @@ def main() -> None:
             (data / clip).with_suffix(".txt").write_text(clip)
         command = [sys.executable, "-m", "lightning_cosmos", "fit", "--config=shapes", f"--data.root={data}"]
         command += [f"--{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in COMMON.items()]
-        runs = {
-            name: [*command, *extra, f"--trainer.default_root_dir={folder}/{name}"] for name, extra in PATHS.items()
-        }
-        processes = [subprocess.Popen(run) for run in runs.values()]
-        if sum(abs(process.wait()) for process in processes):
-            sys.exit("A run failed.")
-        losses = {name: [row["train/loss"] for row in load_metrics(f"{folder}/{name}")] for name in PATHS}
-    print("Mean loss of each 50 steps, and the largest deviation from float32")
-    for name, values in losses.items():
-        worst = max(abs(value / exact - 1) for value, exact in zip(values, losses["eager float32"], strict=True))
-        print(f"{name:16}{' '.join(f'{value:.5f}' for value in values)}  {worst:.2%}")
+        compare("All weights", command, f"{folder}/full")
+        for caption in data.glob("*.txt"):  # something new for the adapters to learn
+            caption.write_text(caption.name[::-1])
+        compare("LoRA", [*command, *LORA, f"--model.pretrained={folder}/full/eager float32"], f"{folder}/lora")
 
 
 if __name__ == "__main__":

@@ -4,19 +4,18 @@ python -m benchmarks.training_step [CASE ...]
 """
 
 import argparse
-import multiprocessing
 import sys
+import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-import torch
-
+from benchmarks.timing import in_own_process, machine
 from benchmarks.workloads import (
     LONG_CLIP,
     LONG_CLIP_2_5,
     LONG_CLIP_14B,
     LONG_CLIP_FULL,
+    POLICY,
     REFERENCE,
     SHORT_CAPTIONS,
     Result,
@@ -24,34 +23,40 @@ from benchmarks.workloads import (
 )
 
 
-def _peer_process(*args: Any, **kwargs: Any) -> Result:
-    from benchmarks.peer import time_peer
+def _peer_process(*args: Any, encodes: bool = False, **kwargs: Any) -> Result:
+    from benchmarks.peer import time_peer, write_random_vae
 
-    return time_peer(*args, **kwargs)
+    with tempfile.TemporaryDirectory() as vae:
+        if encodes:
+            write_random_vae(vae)
+        return time_peer(*args, vae=vae if encodes else None, **kwargs)
 
 
 def peer(*args: Any, **kwargs: Any) -> Result:
-    """In a process of its own, which gives its memory back."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_peer_process, *args, **kwargs).result()
+    return in_own_process(_peer_process, *args, **kwargs)
 
 
 FP8 = {"model.fp8": True}
 BATCH_OF_8 = {"data.batch_size": 8, "trainer.accumulate_grad_batches": 4}
-RECOMPUTE_ALL = {"model.activation_checkpointing": True}
+GRAPHS = {"model.cuda_graphs": True}
+SMALL_CARD = {"gib": 21.5}  # what torch has of a 24 GB card
 
 # Each case, and the peer that it is compared with.
 CASES: dict[str, tuple[Callable[[], Result], str | None]] = {
-    "eager-diffusers": (lambda: peer(REFERENCE, 3, 10, compile=False, checkpointing=False, lora=False, steps=2), None),
-    "diffusers": (lambda: peer(REFERENCE, 5, 6, compile=True, checkpointing=False, lora=False), None),
+    "eager-diffusers": (lambda: peer(REFERENCE, 3, 10, compile=False, steps=2), None),
+    "diffusers": (lambda: peer(REFERENCE, 5, 6, compile=True), None),
     "reference": (lambda: time_fit(REFERENCE, {}), "diffusers"),
     "fp8": (lambda: time_fit(REFERENCE, FP8), "diffusers"),
     "fp8-batch-8": (lambda: time_fit(REFERENCE, FP8 | BATCH_OF_8), "diffusers"),
     "ddp": (lambda: time_fit(REFERENCE, {"config": "ddp", "trainer.devices": 1}), "diffusers"),
     "short-captions": (lambda: time_fit(SHORT_CAPTIONS, {}), "diffusers"),
+    "policy-diffusers": (lambda: peer(REFERENCE, 4, 8, compile=True, encodes=True, steps=2), None),
+    "policy": (lambda: time_fit(POLICY, {}, window=2), "policy-diffusers"),
+    "policy-graphs": (lambda: time_fit(POLICY, GRAPHS, window=2), "policy-diffusers"),
+    "policy-fp8": (lambda: time_fit(POLICY, FP8 | GRAPHS, window=2), "policy-diffusers"),
     "long-diffusers": (lambda: peer(LONG_CLIP, 1, 1, compile=True, checkpointing=True, lora=True), None),
     "long": (lambda: time_fit(LONG_CLIP, {}, window=2, windows=2), "long-diffusers"),
-    "long-recompute": (lambda: time_fit(LONG_CLIP, RECOMPUTE_ALL, window=2, windows=2), "long-diffusers"),
+    "long-24-gb": (lambda: time_fit(LONG_CLIP, SMALL_CARD, window=2, windows=2), "long-diffusers"),
     "long-full": (lambda: time_fit(LONG_CLIP_FULL, {}, window=2, windows=2), None),
     "long-fp8": (lambda: time_fit(LONG_CLIP, FP8, window=2, windows=2), "long-diffusers"),
     "long-2.5": (lambda: time_fit(LONG_CLIP_2_5, {}, window=2, windows=1), None),
@@ -70,7 +75,7 @@ def main() -> None:
             print(f"{name} failed: {str(error)[:200]}")
         else:
             print(name, results[name], file=sys.stderr)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    print(machine())
     print("| Case | samples/s | x peer | x eager | GiB active | reserved | MFU | data wait | first step, s |")
     print("|-" * 9 + "|")
     for name, result in results.items():
