@@ -29,7 +29,7 @@ class TextPath(Inference):
         if not self._is_joined and "net" in self._modules:
             self._join(self._text_encoder)
             self._is_joined = True
-        return self._text_encoder
+        return self._modules.get("text_encoder", self._text_encoder)  # type: ignore[return-value]  # if it is a Module
 
     @text_encoder.setter
     def text_encoder(self, encoder: TextEncoder | None) -> None:

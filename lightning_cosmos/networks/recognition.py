@@ -5,11 +5,11 @@ from torch import nn
 from lightning_cosmos.errors import InputError
 from lightning_cosmos.networks import sources
 from lightning_cosmos.networks.predict.dit import CosmosDiT
-from lightning_cosmos.networks.predict.files import open_pretrained, read_text_adapter
+from lightning_cosmos.networks.predict.files import open_pretrained, read_text_adapter, text_adapter_entries
 from lightning_cosmos.networks.predict.releases import ANIMA, RELEASES, Release, Size, identify, nearest
 from lightning_cosmos.networks.weight_files import DIFFUSERS_STEM
 
-__all__ = ["ANIMA", "Release", "Size", "is_released_file", "named_release", "recognise"]
+__all__ = ["ANIMA", "Release", "Size", "is_released_file", "named_release", "recognise", "text_adapter_entries"]
 
 
 def named_release(name: str) -> Release:

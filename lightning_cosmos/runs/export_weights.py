@@ -1,5 +1,6 @@
 """The tensors that an export is made of: a run's over its base's, and any LoRA files on top."""
 
+import os
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,17 +11,19 @@ from torch import Tensor
 
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints.format import EMA_KEY
-from lightning_cosmos.errors import require
+from lightning_cosmos.errors import InputError, require
 from lightning_cosmos.modules.diffusion import DiffusionModule
 from lightning_cosmos.modules.policy.description import POLICY_KEY
 from lightning_cosmos.modules.policy.files import open_policy
 from lightning_cosmos.modules.start_weights import BASE_KEY, TRAINED_KEY, check_base, stored_parts
-from lightning_cosmos.networks import CosmosDiT, LoRA, Network, lora_files, sources
+from lightning_cosmos.networks import AnimaTextEncoder, CosmosDiT, LoRA, Network, lora_files, sources
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.networks.network import Pretrained
+from lightning_cosmos.networks.recognition import ANIMA, recognise, text_adapter_entries
 from lightning_cosmos.networks.weight_changes import WeightChanges
 from lightning_cosmos.parallel import sharding
 from lightning_cosmos.runs.loading import base_source, trained_weights
+from lightning_cosmos.storage.recipes import class_path
 
 Tensors = dict[str, Tensor]
 
@@ -41,6 +44,19 @@ class ExportWeights:
     changed: Collection[str] = ()  # those of them, besides adapters, that a LoRA file's base lacks
     outside: Tensors = field(default_factory=dict)  # the module's other weights
     is_subclass: bool = False
+    text_adapter: str | None = None  # where Anima's is
+
+    def of_the_text_path(self) -> Tensors:
+        """What a single file of Anima holds beside the network. Other programs know the model by it."""
+        if self.text_adapter is None:
+            return {}
+        remedy = "Give Anima's pipeline or single file in --pretrained."
+        try:
+            entries = text_adapter_entries(self.text_adapter)
+        except (InputError, OSError) as error:
+            raise InputError(f"Anima's text adapter cannot be read ({error}). {remedy}") from error
+        require(entries, f"{storage.redact(self.text_adapter)} holds no text adapter. {remedy}")
+        return entries
 
     def whole(self, files: lora_files.Choice) -> Tensors:
         """The network's, with all adapters merged."""
@@ -76,7 +92,9 @@ def of_a_model(source: str) -> ExportWeights:
     base = net.open_weights(source, None).merged(None, source)
     net.check_settings()
     net.check_weights(base.weights, source, base.name_in_file)
-    return ExportWeights(net, sources.portable(source), base)
+    return ExportWeights(
+        net, sources.portable(source), base, text_adapter=source if recognise(net, source) is ANIMA else None
+    )
 
 
 def of_a_run(checkpoint: dict[str, Any], ema: bool, pretrained: storage.Location | None) -> ExportWeights:
@@ -102,4 +120,14 @@ def of_a_run(checkpoint: dict[str, Any], ema: bool, pretrained: storage.Location
         name for name in own if not is_adapter(name) and (source or name not in known or f"net.{name}" in trained)
     ]
     is_subclass = (stored.get("net") or parts["net"])["class_path"] != parts["net"]["class_path"]
-    return ExportWeights(module.net, source, base, module.lora, own, changed, outside, is_subclass)
+    return ExportWeights(
+        module.net, source, base, module.lora, own, changed, outside, is_subclass, _text_adapter(stored, pretrained)
+    )
+
+
+def _text_adapter(arguments: dict[str, Any], pretrained: storage.Location | None) -> str | None:
+    encoder = arguments.get("text_encoder")
+    if not isinstance(encoder, dict) or encoder.get("class_path") != class_path(AnimaTextEncoder):
+        return None
+    holder = encoder["init_args"].get("adapter") or encoder["init_args"].get("source")
+    return os.fspath(pretrained) if pretrained and not os.path.exists(holder or "") else holder

@@ -97,6 +97,7 @@ def _write(
 ) -> None:
     changes, left = weights.adapters(files, layout) if layout in lora_files.FORMATS else (None, weights.outside)
     whole = {} if changes else weights.whole(files)
+    whole |= weights.of_the_text_path() if layout == "nvidia" else {}
     notes = {"base_model": storage.redact(weights.source or "")} | ({"extra": EXTRA_FILE} if left else {})
     notes |= {"base_fingerprint": weights.base.fingerprint()} if weights.source else {}
 

@@ -8,17 +8,16 @@ import pytest
 import torch
 import yaml
 from diffusers.pipelines.cosmos.pipeline_cosmos2_5_predict import DEFAULT_NEGATIVE_PROMPT
-from PIL import Image
+from PIL import Image, ImageSequence
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from lightning_cosmos.diffusion import EDM, RectifiedFlow
 from lightning_cosmos.errors import InputError
 from lightning_cosmos.modules import DiffusionModule, load_module, released_module
-from lightning_cosmos.networks import T5TextEncoder, WanTokenizer
+from lightning_cosmos.networks import AnimaTextEncoder, LoRA, T5TextEncoder, WanTokenizer
 from lightning_cosmos.runs.folder import flatten
-from tests import tiny_models
-from tests.commands import column
+from tests import commands, tiny_models
 from tests.media.clips import write_image
 from tests.post_training import cosmos, fit, flags, losses, refusal, write_footage
 from tests.released.surface import printed
@@ -90,6 +89,7 @@ def test_a_cache_gives_the_losses_and_previews_of_the_encoders(trained, tmp_path
     assert first == (direct / "samples/iter_000000000.gif").read_bytes() != last
 
 
+@pytest.mark.slow
 def test_the_cache_holds_projected_text_only_while_the_projection_is_frozen(trained, tmp_path, capsys):
     def widths(cache):
         return {load_file(file)["value"].shape for file in (cache / "text").iterdir()}
@@ -116,6 +116,48 @@ def test_dropped_text_is_the_same_before_and_after_the_projection(trained):
         module.generate(torch.cat([text[:, :5], 0 * text[:, 5:]], 1))
 
 
+def test_a_projection_that_changes_after_loading_is_followed(trained):
+    base = trained("Predict2.5").base
+    modules = released_module(base, lora=LoRA(rank=2)), released_module(base)
+    options = {"num_frames": 1, "height": 32, "width": 32, "steps": 2, "guidance": None}
+    before = modules[0].generate("a cat", **options)
+    for module in modules:
+        module.net.crossattn_proj[0].weight.data *= 2
+    first, second = (module.generate("a cat", **options) for module in modules)
+    assert torch.equal(first, second) and not torch.equal(first, before)
+
+
+def test_a_single_file_export_of_anima_holds_its_text_adapter(trained, tmp_path):
+    anima = trained("Anima")
+    adapter = tiny_models.anima()["text_conditioner"].state_dict()
+    for number, source in enumerate((anima.run, anima.base)):
+        cosmos("export", source, file := tmp_path / f"{number}.pt")
+        entries = {name.partition("net.llm_adapter.")[2]: tensor for name, tensor in torch.load(file).items()}
+        assert_close({name: tensor for name, tensor in entries.items() if name}, dict(adapter), rtol=0, atol=0)
+    parts = {
+        "tokenizer": WanTokenizer(source=str(anima.base)),
+        "text_encoder": AnimaTextEncoder(source=str(anima.base)),
+    }
+    options = {"height": 32, "width": 32, "steps": 2, "guidance": None}
+    drawn = released_module(tmp_path / "0.pt", **parts).generate("a cat", **options)
+    assert_close(drawn, load_module(anima.run).generate("a cat", **options), rtol=0, atol=1)
+
+
+@pytest.mark.slow
+def test_two_sharded_ranks_train_and_preview_on_projected_text_as_one_does(trained, tmp_path):
+    first, *rest = trained("Predict2.5").flags()
+    single = fit(tmp_path / "single", [first, *rest, "--data.batch_size=2"])
+    commands.cosmos(
+        ["fit", first, "--config=fsdp", *rest, "--trainer.devices=2", f"--trainer.default_root_dir={tmp_path}/two"]
+    )
+    assert_close(losses(tmp_path / "two"), losses(single), rtol=1e-4, atol=0)
+    previews = [
+        ImageSequence.all_frames(Image.open(run / "samples/iter_000000000.gif")) for run in (single, tmp_path / "two")
+    ]
+    one, two = (np.asarray(frames[-1].convert("RGB"), dtype=float) for frames in previews)
+    assert np.abs(one - two).mean() < 0.05 * one.std()  # rounding may choose another palette
+
+
 def test_a_run_from_before_sample_as_resumes_and_samples_as_it_did(trained, tmp_path, capsys):
     options = trained("Video2World").flags("--preview=null")
     run = fit(tmp_path / "run", [*options, "--model.objective.sample_as=null"])
@@ -123,7 +165,7 @@ def test_a_run_from_before_sample_as_resumes_and_samples_as_it_did(trained, tmp_
     del config["model"]["init_args"]["objective"]["init_args"]["sample_as"]
     (run / "config.yaml").write_text(yaml.safe_dump(config))
     module = load_module(fit(run, [*options, "--trainer.max_steps=3"]))
-    assert "keeps them" in capsys.readouterr().out and list(column(run, "train/loss")) == [1, 2, 3]
+    assert "keeps them" in capsys.readouterr().out and list(commands.column(run, "train/loss")) == [1, 2, 3]
     options = {"num_frames": 1, "steps": 2}
     no_text = module.generate("a cat", guidance=7.0, negative_prompt=torch.zeros(1, 512, 16), **options)
     assert torch.equal(module.generate("a cat", guidance=None, **options), no_text)

@@ -83,6 +83,17 @@ def read_text_adapter(file: Path, source: str, ema: bool | None = None) -> dict[
     return {name.removeprefix(start): tensor for name, tensor in state.items() if name.startswith(start)}
 
 
+def text_adapter_entries(source: str) -> dict[str, Tensor]:
+    """Those of Anima's single files, from one of them or from its pipeline."""
+    root = sources.locate(source, "text_conditioner")
+    if root.is_dir():
+        files = weight_files.shard_files(weight_files.main_file(root / "text_conditioner")[0])
+        weights = {name: tensor for file in files for name, tensor in weight_files.read_weights(file)[0].items()}
+    else:
+        weights = read_text_adapter(root, source)
+    return {layouts.TEXT_ADAPTER + name: tensor for name, tensor in weights.items()}
+
+
 def _read_single_file(file: Path, source: str, ema: bool | None, given: Mapping[str, Any]) -> Pretrained:
     state, prefix, notes = _read_state(file, source, ema)
     own = {name: value for name, value in state.items() if not name.startswith(layouts.TEXT_ADAPTER)}
