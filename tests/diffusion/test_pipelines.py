@@ -50,6 +50,7 @@ def record(owner, name, monkeypatch):
 
 class Comparison:
     def __init__(self, family, folder, monkeypatch, **arguments):
+        torch.manual_seed(0)  # for what is left of the posterior's variance
         self.parts = tiny_models.parts_of(family)
         self.module = released_module(tiny_models.write_parts(folder, self.parts), **arguments)
         tiny_models.without_torchvision(self.parts["transformer"])
