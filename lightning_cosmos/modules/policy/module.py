@@ -146,6 +146,13 @@ class PolicyModule(DescribesRobot):
         plain = frames.encoded(pictures, min(frames.places("future_picture" if to_decode else "action")))
         return frames.inject(plain.clone(), batch), plain
 
+    @torch.no_grad()
+    def predict_actions(self, batch: Batch, steps: int | None = None) -> Tensor:
+        """A chunk for each step of a batch, (B, chunk, action width), in the dataset's units."""
+        latents, _ = self.observed(batch, False)
+        inputs, seeds = self.inputs_for(latents, batch, POLICY), self._seeds(batch, len(latents))
+        return self.frames.vector(self.generate_latents(inputs, steps or self.sampler_steps, seed=seeds), "action")
+
     def _training_shortcuts(self) -> Shortcuts:
         """The blank, the state and the pictures are given in every sample. A subclass may score them all the same."""
         wants_speed = type(self) is PolicyModule and (self.compile_blocks or self.cuda_graphs)
