@@ -2,6 +2,7 @@
 
 from lightning_cosmos.callbacks.checkpointer import Checkpointer
 from lightning_cosmos.callbacks.divergence_guard import DivergenceGuard
+from lightning_cosmos.callbacks.evaluation import Evaluation
 from lightning_cosmos.callbacks.every_n import EveryN
 from lightning_cosmos.callbacks.gpu_memory_monitor import GPUMemoryMonitor
 from lightning_cosmos.callbacks.grad_clip import GradClip
@@ -20,7 +21,7 @@ from lightning_cosmos.callbacks.torch_profiler import TorchProfiler
 from lightning_cosmos.callbacks.validation import Validation
 from lightning_cosmos.callbacks.watchdog import Watchdog
 
-__all__ = ["EveryN", "GradClip", "PowerEMA", "Validation", "SamplePreview"]
+__all__ = ["EveryN", "GradClip", "PowerEMA", "Validation", "SamplePreview", "Evaluation"]
 __all__ += ["LossRecord", "OptimizerMonitor", "ParameterReport", "JobInfo", "StepProgressBar"]  # records
 __all__ += ["IterSpeed", "PhaseTimer", "GPUMemoryMonitor", "MemorySnapshot", "TorchProfiler"]  # speed and memory
 __all__ += ["Checkpointer", "DivergenceGuard", "Watchdog", "StragglerDetector"]  # faults

@@ -14,6 +14,7 @@ from lightning_cosmos.runs.configs import shipped_configs
 COMMANDS = {
     "fit": "train; the same command resumes",
     "validate": "measure the validation loss of a run",
+    "evaluate": "compare runs, checkpoints and the base on the same held-out data",
     "sample": "generate a video or image from a run",
     "rollout": "run a robot policy in a simulator, and score it",
     "serve": "answer a robot's requests with a policy's actions",
@@ -24,7 +25,8 @@ COMMANDS = {
     "upload": "replay a run's metrics to W&B",
     "pusht": "build the PushT dataset from its demonstrations",
 }
-_SYNONYMS = {"train": "fit", "resume": "fit", "generate": "sample", "predict": "sample", "eval": "validate"}
+_SYNONYMS = {"train": "fit", "resume": "fit", "generate": "sample", "predict": "sample"}
+_SYNONYMS |= dict.fromkeys(("eval", "compare", "score"), "evaluate")
 
 
 def _help() -> str:

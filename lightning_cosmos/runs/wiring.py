@@ -44,6 +44,7 @@ STANDARD: dict[str, tuple[type[Callback], dict[str, Any] | None]] = {
     "divergence_guard": (callbacks.DivergenceGuard, {}),
     "validation": (callbacks.Validation, {}),
     "preview": (callbacks.SamplePreview, None),
+    "evaluation": (callbacks.Evaluation, None),
     "checkpoint": (callbacks.Checkpointer, {}),
 }
 _FOR_VALIDATE = ("watchdog", "ema", "loss_record", "checkpoint")
