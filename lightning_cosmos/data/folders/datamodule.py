@@ -88,7 +88,7 @@ class FolderDataModule(StreamDataModule):
         buckets: list[str | int] | str | int | None = None,
         bucket_frames: list[int] | str | int | None = None,
         bucket_batch_sizes: dict[Any, int] | str | None = None,
-        folder_weights: dict[Any, float] | None = None,
+        folder_weights: dict[Any, float] | str | None = None,
     ) -> None:
         held: dict[str, Any] = {"val_fraction": val_fraction, "max_val_files": max_val_files, "seed": seed}
         held["val_seed"] = val_seed

@@ -19,6 +19,7 @@ from lightning_cosmos.errors import InputError, listed, printable, require
 
 _MOST_GROWTH = 8  # of an automatic batch size; each sample also brings its text, whatever its size
 _WEIGHTS = (1e-6, 1e6)
+_QUOTES = "Put a name such as 007, 1.10 or no in quotes."
 
 
 class BatchSizes:
@@ -63,39 +64,60 @@ def _keys(bucket: Bucket) -> tuple[str, ...]:
 class FolderWeights:
     """`data.folder_weights`. A file has the weight of the innermost folder that has one, or else 1."""
 
-    def __init__(self, chosen: Mapping[Any, float] | None) -> None:
+    def __init__(self, chosen: str | Mapping[Any, float] | None) -> None:
+        example = "such as {mine: 3, stock/old: 0.5}, with a space after each colon"
+        require(
+            isinstance(chosen, Mapping | None), f"data.folder_weights is '{str(chosen)[:40]}'. Use a mapping {example}."
+        )
         self.chosen: dict[str, Fraction] = {}
-        for given, weight in (chosen or {}).items():
+        self._by_folder: dict[str, Fraction] = {}
+        for given, weight in chosen.items() if isinstance(chosen, Mapping) else ():
             folder = _plain(posixpath.normpath(str(given).replace("\\", "/")))
             problem = f"data.folder_weights has {printable(str(given))}"
+            require(not isinstance(given, bool | float | None), f"{problem}, which is no name. {_QUOTES}")
             is_valid = isinstance(weight, int | float) and (weight == 0 or _WEIGHTS[0] <= weight <= _WEIGHTS[1])
             require(is_valid, f"{problem} at {weight}; use 0, or a number from {_WEIGHTS[0]:g} to {_WEIGHTS[1]:g}.")
             require(folder not in self.chosen, f"{problem} twice. Keep one.")
             self.chosen[folder] = Fraction(weight).limit_denominator(1_000_000)
 
     def of(self, entry: Entry) -> Fraction:
-        return next((self.chosen[folder] for folder in _folders(entry) if folder in self.chosen), Fraction(1))
+        return self._of_folder(_parent(entry))
+
+    def _of_folder(self, path: str) -> Fraction:
+        if path not in self._by_folder:
+            self._by_folder[path] = next((self.chosen[f] for f in _outwards(path) if f in self.chosen), Fraction(1))
+        return self._by_folder[path]
+
+    def _counts(self, entries: Sequence[Entry]) -> Counter[Fraction]:
+        """The number of files of each weight, in the order of their first files."""
+        counts: Counter[Fraction] = Counter()
+        for folder, files in Counter(map(_parent, entries)).items():
+            counts[self._of_folder(folder)] += files
+        return counts
 
     def total(self, entries: Sequence[Entry]) -> Fraction:
-        return sum(map(self.of, entries), Fraction()) if self.chosen else Fraction(len(entries))
+        if not self.chosen:
+            return Fraction(len(entries))
+        return sum((weight * count for weight, count in self._counts(entries).items()), Fraction())
 
     def in_order(self, entries: Sequence[Entry]) -> Sequence[Entry]:
         """The heaviest first, and without those of weight 0."""
-        return sorted(filter(self.of, entries), key=self.of, reverse=True) if self.chosen else entries
+        return sorted(filter(self.of, entries), key=lambda e: -float(self.of(e))) if self.chosen else entries
 
     def parts(self, ordered: Sequence[Entry]) -> list[Part]:
         """Of a bucket's files, as `in_order` gives them. None if all weigh the same."""
-        counts = Counter(map(self.of, ordered if self.chosen else ()))
+        counts = self._counts(ordered if self.chosen else ())
         total = sum(weight * count for weight, count in counts.items())
         return [Part(count, weight * count / total) for weight, count in counts.items()] if len(counts) > 1 else []
 
     def require_found(self, entries: Sequence[Entry]) -> None:
         if not self.chosen:
             return
-        present = {folder for entry in entries for folder in _folders(entry)}
+        present = {folder for path in set(map(_parent, entries)) for folder in _outwards(path)}
         for folder in (folder for folder in self.chosen if folder not in present):
             nearest = difflib.get_close_matches(folder, present, 1)
             hint = f"Did you mean {nearest[0]}?" if nearest else "Give a subfolder by its path inside data.root."
+            hint += f" {_QUOTES}" * folder.isdigit()
             raise InputError(printable(f"data.folder_weights has {folder}, which holds no usable file. {hint}"))
         require(self.total(entries), "data.folder_weights gives every file the weight 0. Raise one.")
 
@@ -104,11 +126,16 @@ def _plain(path: str) -> str:
     return unicodedata.normalize("NFC", path)  # macOS stores accents apart from their letters
 
 
-def _folders(entry: Entry) -> Iterator[str]:
-    """From the innermost to the root, which is `.`."""
-    path = _plain(entry.path)
-    while path := path.rpartition("/")[0]:
+def _parent(entry: Entry) -> str:
+    return entry.path.rpartition("/")[0]
+
+
+def _outwards(folder: str) -> Iterator[str]:
+    """This folder and those around it, up to the root, which is `.`."""
+    path = _plain(folder)
+    while path:
         yield path
+        path = path.rpartition("/")[0]
     yield "."
 
 

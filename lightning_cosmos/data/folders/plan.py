@@ -1,6 +1,6 @@
 """A folder's shapes, batch sizes and shares, as `fit`, `prepare` and `check` all see them."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -67,11 +67,12 @@ class BucketPlan:
         return well_spread(step_shares(steps, of_images, image_fraction))
 
     def typical(self, members: Mapping[str, Sequence[Entry]]) -> list[Bucket]:
-        """Each size at its longest length, those with the most files first. Images count only if there is no clip."""
-        named = {Bucket.named(name): entries for name, entries in members.items() if self.has_table and entries}
-        buckets = sorted(bucket for bucket in named if bucket.frames > 1) or sorted(named)
-        files: Counter[tuple[int, int]] = Counter()
+        """Each size at its longest length, those most often drawn first. Images count only if there is no clip."""
+        weights = {Bucket.named(name): self.weights.total(each) for name, each in members.items() if self.has_table}
+        used = sorted(bucket for bucket in weights if weights[bucket])
+        buckets = [bucket for bucket in used if bucket.frames > 1] or used
+        drawn: dict[tuple[int, int], Fraction] = defaultdict(Fraction)
         for bucket in buckets:
-            files[bucket[:2]] += len(named[bucket])
+            drawn[bucket[:2]] += weights[bucket]
         longest = {bucket[:2]: bucket for bucket in buckets}
-        return [longest[size] for size in sorted(longest, key=lambda size: (-files[size], size != self._own[:2]))]
+        return [longest[size] for size in sorted(longest, key=lambda size: (-drawn[size], size != self._own[:2]))]

@@ -76,6 +76,8 @@ def test_derived_sizes_fit_the_model_and_its_memory_and_crop_under_15_percent(ow
         ({"bucket_batch_sizes": {"portrait": 2}}, "'portrait'. Name image"),
         ({"bucket_batch_sizes": {"image": 0}}, "use 1 or more"),
         ({"bucket_batch_sizes": {33: 1, "x33": 2}}, "twice"),
+        ({"folder_weights": "{a:3}"}, "a space after each colon"),
+        ({"folder_weights": {1.10: 2}}, "in quotes"),
         ({"folder_weights": {"a": -1}}, "a at -1"),
         ({"folder_weights": {"a": math.nan}}, "a at nan"),
         ({"folder_weights": {"a": 1, "./a/": 2}}, "twice"),
@@ -184,10 +186,12 @@ def test_buckets_do_not_change_the_held_out_files_and_each_is_scored_once(folder
 
 def test_the_commonest_size_is_the_one_to_sample_at(tmp_path):
     for number, (width, height, frames) in enumerate([(48, 64, 4), (48, 64, 6), (64, 48, 9)]):
-        write_clip(tmp_path / f"{number}.mp4", numbered(frames, height, width))
+        write_clip(tmp_path / f"{number}/clip.mp4", numbered(frames, height, width))
     data = ready(tmp_path)
     assert data.clip_size == (6, 64, 48) == data.preview_batch(1)["video"].shape[2:]
     assert [batch["sample_bucket"] for batch in data.preview_batches(2)] == [["48x64x6"], ["64x48x9"]]
+    assert ready(tmp_path, folder_weights={2: 3}).clip_size == (9, 48, 64)
+    assert ready(tmp_path, folder_weights={1: 0, 2: 0}).clip_size == (4, 64, 48)
 
 
 def test_a_length_of_one_trains_a_clip_as_images(folder):
