@@ -2,9 +2,10 @@
 
 import argparse
 import json
+import sys
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from typing import Any
 
 from lightning_cosmos.cli.check_episodes import report_episodes
@@ -99,7 +100,8 @@ def _scan_plainly(folder: str, given: argparse.Namespace) -> tuple[FolderIndex, 
 def _scan_as_fit(given: argparse.Namespace) -> tuple[FolderIndex, list[str], BucketReport] | EpisodeDataset:
     from lightning_cosmos.runs.jobs import check_run  # only a config needs torch
 
-    return check_run(given.for_fit + ([] if given.folder is None else [f"--data.root={given.folder}"]))
+    with redirect_stdout(sys.stderr):  # what a model says while it is built would spoil --json
+        return check_run(given.for_fit + ([] if given.folder is None else [f"--data.root={given.folder}"]))
 
 
 def main(argv: list[str]) -> int:
