@@ -2,21 +2,16 @@
 
 import os
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from lightning_cosmos import contracts, storage
 from lightning_cosmos.checkpoints.format import EMA_KEY
 from lightning_cosmos.checkpoints.io import open_weights
-from lightning_cosmos.data.folders.embeddings import read_embedding
-from lightning_cosmos.data.text_rows import with_rows
-from lightning_cosmos.errors import InputError, log, require
-from lightning_cosmos.media.frames import probe, read_frames
+from lightning_cosmos.errors import log, require
 from lightning_cosmos.media.writing import write_media
 from lightning_cosmos.modules import DiffusionModule
 from lightning_cosmos.modules.long_video import chunk_count, generate_chunks
@@ -24,6 +19,7 @@ from lightning_cosmos.networks import lora_files, sources
 from lightning_cosmos.runs import launchers
 from lightning_cosmos.runs.loading import is_a_model, model_from, module_from, usable_device
 from lightning_cosmos.runs.prompt_files import read_prompts
+from lightning_cosmos.runs.sample_inputs import last_frames, read_extra_inputs, text_embedding, trained_size_like
 from lightning_cosmos.runs.sample_plan import Prompts, Video, chosen_suffix, file_names, planned_videos
 from lightning_cosmos.runs.sample_records import as_comment
 
@@ -70,8 +66,9 @@ def sample_run(
     is_one = isinstance(prompt, str) and not prompt_file and not isinstance(seed, Collection)
     if not (share := _share(len(videos), shard, num_shards, out)):
         return []
-    usual_gpu = launchers.own_gpu if len(share) < len(videos) else lambda: "cuda"
-    place = usable_device(device or (usual_gpu() if torch.cuda.is_available() else "cpu"))
+    if not device and torch.cuda.is_available():
+        device = launchers.own_gpu() if len(share) < len(videos) else "cuda"
+    place = usable_device(device or "cpu")
     module, data, weights = _open(run, ema, pretrained, model, lora_files.strengths(lora))
     module.round_for_sampling(place, options.get("dtype"))
     module.to(place)
@@ -79,12 +76,14 @@ def sample_run(
     source = image or video
     if suffix == ".png" and not source and (frames or max(lengths)) == 1:
         options.setdefault("num_frames", 1)
+    if source and options.get("height") is None and options.get("width") is None:
+        options |= trained_size_like(source, data.get("buckets", ()), module.clip_size)
     size = module.sample_size(*map(options.get, ("num_frames", "height", "width")))
     counts = {n: chunk_count(n, frames, size[0], overlap, module.tokenizer.temporal) for n in lengths}
     _check_kind(module, size[0], "num_frames" in options, source, suffix == ".mp4" and out, max(counts.values()))
     options = module.sampling_options() | {name: value for name, value in options.items() if value is not None}
     length = data.get("text_length", 512)
-    negative = _text(module, negative_prompt, negative_embedding, length)
+    negative = text_embedding(module, negative_prompt, negative_embedding, length)
     if negative is None and options["guidance"] and (negative := module.negative_embedding()) is not None:
         negative_prompt = module.standing_captions()[0]
 
@@ -93,11 +92,10 @@ def sample_run(
     record |= {"frames": frames, "overlap": overlap, "negative_prompt": negative_prompt}
     record |= {name: _shown(file) for name, file in (files | {"image": image, "video": video}).items() if file}
     if source:
-        options["given"] = _last_frames(source, bool(image), given_frames, size, module.tokenizer.temporal)
+        options["given"] = last_frames(source, bool(image), given_frames, size, module.tokenizer.temporal)
         record["given_frames"] = options["given"].shape[2]
     if extra_inputs:
-        with _naming(extra_inputs):
-            options["extra_inputs"] = safetensors.torch.load(storage.read_bytes(extra_inputs))
+        options["extra_inputs"] = read_extra_inputs(extra_inputs)
     options |= {"frames": frames, "overlap": overlap, "negative_prompt": negative}
 
     suffix = suffix or (".png" if size[0] == 1 else ".mp4")
@@ -153,18 +151,16 @@ def _shown(place: storage.Location) -> str:
 
 def _check_kind(module: DiffusionModule, length: int, is_chosen: bool, source: Any, mp4: Any, chunks: int) -> None:
     """That the model is asked for what it has learnt: pictures, or clips with or without given frames."""
-    one_frame, conditioning = (
-        "--num_frames is 1" if is_chosen else "this run trained on images only",
-        module.conditioning,
-    )
+    one_frame = "--num_frames is 1" if is_chosen else "this run trained on images only"
+    conditioning = module.conditioning
     if length == 1 and mp4:
         log.warning(f"{one_frame}, so {mp4} will have one frame. End --out in .png for a picture.")
     if source:
         require(length > 1, f"No frame can follow {source}: {one_frame}. Leave it out, or ask for more --num_frames.")
     elif length > 1 and conditioning.needs_frames:
-        log.warning("this run always trained with given frames, so expect a poor clip without --image or --video.")
+        log.warning("this model always trained with given frames, so expect a poor clip without --image or --video.")
     if chunks > 1 and 1 in (conditioning.frame_probabilities[0], conditioning.frame_dropout):
-        log.warning("this run never trained with given frames, so expect a jump at the start of each chunk.")
+        log.warning("this model never trained with given frames, so expect a jump at the start of each chunk.")
 
 
 def _embedded(
@@ -177,7 +173,7 @@ def _embedded(
         group.append(index)
         for prompt in videos[index].prompts:
             if prompt not in texts:
-                texts[prompt] = _text(module, prompt, embedding_file, length).cpu()
+                texts[prompt] = text_embedding(module, prompt, embedding_file, length).cpu()
         if index == share[-1] or sum(text.nbytes for text in texts.values()) > _TEXT_BYTES:
             if module.text_encoder is not None:
                 module.text_encoder.unload()  # T5-11B would take 10 GB from the sampler and the decoder
@@ -191,32 +187,3 @@ def _as_arrays(chunks: Iterator[Tensor], count: int) -> Iterator[np.ndarray]:
         if count > 1:
             log.info(f"Chunk {number} of {count}")
         yield next(chunks)[0].permute(1, 2, 3, 0).cpu().numpy()
-
-
-def _last_frames(source: str, only_one: bool, count: int | None, size: tuple[int, ...], temporal: int) -> Tensor:
-    require(storage.exists(source), f"There is no file {source}.")
-    with _naming(source):
-        available = 1 if only_one else probe(source).frames
-        most = min(available, size[0] - 1)
-        count = (1 + temporal if most > temporal else 1) if count is None else count
-        require(count in range(1, count + 1, temporal), f"--given_frames is {count}; use 1, {1 + temporal}, and so on.")
-        require(count <= available, f"It has {available} frame(s), and --given_frames is {count}. Lower that.")
-        require(count < size[0], f"{count} given frames leave none to generate. Raise --num_frames above {count}.")
-        frames = read_frames(source, range(available - count, available), (size[1], size[2]))
-    return torch.from_numpy(frames.copy()).permute(3, 0, 1, 2)[None]
-
-
-def _text(module: DiffusionModule, caption: str | None, embedding_file: str | None, length: int) -> Any:
-    if embedding_file is None:
-        require(caption is None or module.text_encoder, "This run has no text encoder. Give the text in --embedding.")
-        return None if caption is None else module.embed(caption)
-    with _naming(embedding_file):
-        return with_rows(torch.tensor(read_embedding(embedding_file)), length)[None]
-
-
-@contextmanager
-def _naming(file: str) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, safetensors.SafetensorError) as error:
-        raise InputError(f"{file}: {error}") from error

@@ -75,6 +75,15 @@ def test_three_chunks_equal_three_manual_calls(run, module, tmp_path, overlap):
     assert np.array_equal(decode_all("a.mp4"), decode_all("at_once.mp4"))
 
 
+def test_chunks_in_float8_equal_manual_calls_in_it(run, module):
+    options = {"steps": 2, "guidance": None, "num_frames": 5}
+    clips = {dtype: module.generate("up", dtype=dtype, **options) for dtype in ("float8", "bfloat16")}
+    second = module.generate("up", given=clips["float8"][:, :, -1:], seed=1, dtype="float8", **options)
+    cosmos("sample", run, "--prompt=up", "--steps=2", "--num_frames=5", "--frames=9", "--dtype=float8", "--out=a.png")
+    assert np.array_equal(pixels("a.png"), strip(torch.cat([clips["float8"], second[:, :, 1:]], dim=2)))
+    assert not torch.equal(*clips.values())
+
+
 def test_any_length_is_met_with_the_fewest_chunks(module):
     for frames in (1, 4, 5, 6, 9, 10):
         chunks = generate_chunks(module, "up", frames, num_frames=5, height=16, width=16, steps=1)
