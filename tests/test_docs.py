@@ -25,6 +25,7 @@ from tests.toy import Toy, toy_loader
 
 PAGES = [REPOSITORY / "README.md", REPOSITORY / "CONTRIBUTING.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 EXTENDING = REPOSITORY / "docs/extending.md"
+PHONE_CLIPS = REPOSITORY / "docs/phone-clips.md"  # test_phone_clips.py runs it
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -40,7 +41,7 @@ EXAMPLES = {
     f"{page.name}-{number}": code
     for page in PAGES
     for number, code in enumerate(blocks(page, "python"))
-    if page != EXTENDING
+    if page not in (EXTENDING, PHONE_CLIPS)
 }
 
 
