@@ -1,7 +1,10 @@
-"""Evaluating policies, post-training runs with a latent cache, and runs on several ranks."""
+"""Evaluating policies, post-training runs with a latent cache, buckets, and runs on several ranks."""
 
+import base64
+import io
 import shutil
 
+import av
 import numpy as np
 import pytest
 
@@ -11,6 +14,7 @@ from lightning_cosmos.runs import evaluate_runs, export_run
 from tests import post_training
 from tests.commands import arguments, column, cosmos, fit
 from tests.evaluation.test_evaluate import QUICK, Page
+from tests.media.clips import numbered, write_clip, write_image
 from tests.robots import runs as policies
 from tests.tiny_models import write_pipeline
 
@@ -68,15 +72,38 @@ def test_a_lora_run_from_a_cache_against_its_base(tmp_path, clips):
     assert cached["psnr"] == pytest.approx(column(run, "eval/psnr")[4], rel=1e-5) != after["psnr"]
 
 
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory, dino):
+    """Options that validate on clips of three shapes and lengths and an image, and a run of one rank with them."""
+    folder = tmp_path_factory.mktemp("mixed")
+    for number, (frames, height, width) in enumerate([(3, 32, 64), (2, 64, 32), (3, 32, 32), (3, 32, 64)]):
+        write_clip(folder / f"clips/{number}.mp4", numbered(20, height, width)[5 * number :][:frames])
+    write_image(folder / "clips/cat.png")
+    changes = {"data.root": folder / "clips", "data.height": 16, "data.width": 16, "model.val_noise_levels": 2}
+    changes |= {"trainer.max_steps": 1, "preview": None, "evaluation": {"samples": 5, "steps": 2, "features": dino}}
+    fit(folder / "run", changes, ["buckets"])
+    return changes, folder / "run"
+
+
+def test_each_clip_is_generated_at_its_buckets_size(mixed, dino, tmp_path):
+    _, run = mixed
+    (result,) = evaluate_runs(run, out=tmp_path / "page.html", samples=5, steps=2, features=dino)
+    assert [file for file, scores in result["by_file"].items() if "psnr" not in scores] == ["cat.png"]
+    assert result["dino_kernel"] == pytest.approx(column(run, "eval/dino_kernel")[1], rel=1e-5)
+    shapes = []
+    for source in Page(tmp_path / "page.html").sources:
+        with av.open(io.BytesIO(base64.b64decode(source.partition(",")[2]))) as container:
+            frames = list(container.decode(video=0))
+        shapes.append((len(frames), np.sign(frames[0].width - frames[0].height)))
+    assert shapes[::2] == shapes[1::2] and sorted(shapes[::2]) == [(1, 1), (2, -1), (3, 0), (3, 1), (3, 1)]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
-def test_two_ranks_log_the_scores_of_one(tmp_path, dino, layout):
-    changes = {"data.val_fraction": 0.25, "model.val_noise_levels": 2, "trainer.max_steps": 2, "preview": None}
-    changes["evaluation"] = {"samples": 5, "steps": 2, "features": dino}  # four clips and an image
-    fit(tmp_path / "one", changes)
-    cosmos(arguments(tmp_path / "two", changes, layout))
+def test_two_ranks_log_the_scores_of_one(mixed, tmp_path, layout):
+    changes, alone = mixed
+    cosmos(arguments(tmp_path, changes, layout, ["buckets"]))
     for key in ("val/loss_stderr", "eval/val_loss", "eval/psnr", "eval/ssim_stderr", "eval/dino_frechet"):
-        assert list(column(tmp_path / "one", key)) == [0, 2]
-        assert column(tmp_path / "two", key) == pytest.approx(column(tmp_path / "one", key), rel=1e-3)
-    sources = Page(tmp_path / "two/evaluations/iter_000000002.html").sources
-    assert [source[5:10] for source in sources] == ["video"] * 8 + ["image"] * 2
+        assert list(column(alone, key)) == [0, 1]
+        assert column(tmp_path, key) == pytest.approx(column(alone, key), rel=1e-3)
+    assert len(Page(tmp_path / "evaluations/iter_000000001.html").sources) == 10
