@@ -77,6 +77,7 @@ def _contender(source: str, ema: bool, pretrained: storage.Location | None) -> C
     reader = VerifiedCheckpointIO()
     elsewhere = flatten(_config_in(source)).get("checkpoint.dirpath")
     checkpoint = reader.open(elsewhere or source, Ranks(alone=True))
+    loading.base_source(checkpoint, pretrained)  # a base that is gone is refused now, and not at this one's turn
     is_averaged = ema and EMA_KEY in checkpoint
     opened = partial(_trained, checkpoint, is_averaged, pretrained)
     found = Contender(source, opened, POLICY_KEY in checkpoint, "ema" if is_averaged else "plain", reader.loaded)
@@ -92,7 +93,8 @@ def _contender(source: str, ema: bool, pretrained: storage.Location | None) -> C
 
 
 def _config_in(folder: str) -> dict[str, Any]:
-    return (CONFIG_FILE in storage.list_names(folder) and stored_config(folder)) or {}
+    config = (CONFIG_FILE in storage.list_names(folder) and stored_config(folder)) or {}
+    return config if config.keys() >= {"model", "data"} else {}  # another project's means nothing here
 
 
 def _trained(checkpoint: dict[str, Any], ema: bool, pretrained: storage.Location | None) -> DiffusionModule:

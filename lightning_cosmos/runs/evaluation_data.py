@@ -1,5 +1,6 @@
 """The data of an evaluation: the first run's, as the user has changed it, cut down to what no run has trained on."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -69,7 +70,7 @@ class EvaluationData:
 
     def for_model(self, module: Any) -> LightningDataModule:
         if self.given is not None:
-            return self.given
+            return copy.copy(self.given)  # `settle` changes it, and its trainer would keep the model in memory
         if self._lacks_size and (size := module.release_size()):  # the first model's, for all
             own = dict(zip(("num_frames", "height", "width", "fps"), size, strict=True))
             self.options.config.data.init_args.update(Namespace(**self._untyped(own)))
@@ -105,8 +106,9 @@ class EvaluationData:
 def place_of(data: Any) -> str:
     if isinstance(data, FolderDataModule):
         return storage.redact(str(data.val_root or data.footage() or data.cache))
-    roots = data.roots if isinstance(data, EpisodeDataModule) else []
-    return storage.redact(", ".join(roots)) or type(data).__name__
+    if isinstance(data, EpisodeDataModule):
+        return storage.redact(", ".join(data.roots)) or "the built-in robot world"
+    return type(data).__name__
 
 
 def _may_have_read(run: Contender, data: Any) -> bool:

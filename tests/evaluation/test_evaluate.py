@@ -166,6 +166,9 @@ def test_moved_data_keeps_its_held_out_files_and_other_data_is_scored_whole(run,
         file.write_text("other footage")
     (result,) = evaluate_runs(run, overrides={"data.root": moved}, samples=0)
     assert (result["files"], result["notes"]) == (24, [])
+    own = FolderDataModule(moved, num_frames=6, height=8, width=8)
+    assert evaluate_runs(run, data=own, samples=0)[0]["val_loss"] == pytest.approx(result["val_loss"], rel=1e-5)
+    assert own.trainer is None and own.val_fraction == 0.05
 
 
 def test_files_that_a_run_trained_on_are_left_out_or_named(run, clips, tmp_path):

@@ -15,6 +15,7 @@ from tests import post_training
 from tests.commands import arguments, column, cosmos, fit
 from tests.evaluation.test_evaluate import QUICK, Page
 from tests.media.clips import numbered, write_clip, write_image
+from tests.released.test_stored import RELEASE
 from tests.robots import runs as policies
 from tests.tiny_models import write_pipeline
 
@@ -70,6 +71,15 @@ def test_a_lora_run_from_a_cache_against_its_base(tmp_path, clips):
     (cached,) = evaluate_runs(run, **QUICK)
     assert "the tokenizer's decoding" in cached["notes"][0] and not after["notes"]
     assert cached["psnr"] == pytest.approx(column(run, "eval/psnr")[4], rel=1e-5) != after["psnr"]
+
+
+def test_runs_of_the_first_release(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "copy"))
+    with pytest.raises(InputError, match="is gone. Give its place"):
+        evaluate_runs("flow", "lora")
+    base, lora, edm = evaluate_runs("lora", "edm", base=True, pretrained="exports/diffusers", samples=0)
+    assert base["val_loss"] != lora["val_loss"] and lora["against"][0]["val_loss"]["difference"] is not None
+    assert edm["against"][1]["val_loss"]["verdict"] == "not comparable" and len(edm["notes"]) == 0
 
 
 @pytest.fixture(scope="module")
