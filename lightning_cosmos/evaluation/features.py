@@ -31,7 +31,8 @@ class FrameFeatures:
         count = clip.shape[1]
         frames = clip[:, torch.linspace(count - 1, 0, min(count, _FRAMES)).round().long()].transpose(0, 1)
         size = [side * _SHORT_SIDE // min(frames.shape[2:]) for side in frames.shape[2:]]
-        frames = F.interpolate(frames.float(), size, mode="bicubic", antialias=True).clamp(0, 255) / 255
+        frames = F.interpolate(frames.cpu(), size, mode="bicubic", antialias=True)  # in 8 bits, as Pillow does
+        frames = frames.to(clip.device).float() / 255
         top, left = ((side - _CROP) // 2 for side in size)
         mean, std = (frames.new_tensor(each)[:, None, None] for each in (_MEAN, _STD))
         pixels = (frames[..., top : top + _CROP, left : left + _CROP] - mean) / std

@@ -90,7 +90,7 @@ def test_frames_are_prepared_as_by_transformers(dino):
     assert features(as_clip(frames)).shape == (1, 8)
     released = {"size": {"shortest_edge": 256}, "image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
     expected = BitImageProcessorPil(**released)(frames[0], return_tensors="pt").pixel_values
-    torch.testing.assert_close(seen[0]["pixel_values"], expected, rtol=0, atol=0.03)  # Pillow rounds to 8 bits, twice
+    torch.testing.assert_close(seen[0]["pixel_values"], expected, rtol=0, atol=0.02)  # one level of 255
 
 
 def test_a_model_of_another_kind_is_refused(tmp_path):
