@@ -11,7 +11,7 @@ import numpy as np
 
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints.find import FOLDER
-from lightning_cosmos.errors import InputError, log, require
+from lightning_cosmos.errors import InputError, explained, log, require
 from lightning_cosmos.networks import Network
 from lightning_cosmos.runs.configs import read_config
 from lightning_cosmos.runs.folder import CONFIG_FILE, flatten
@@ -37,6 +37,8 @@ def with_checked_configs(args: Sequence[str]) -> list[str]:
         if config is None or any(word.partition("=")[0].endswith(".help") for word in args):  # help would print it
             continue
         require(config.get("trainer") not in ("", "null"), f"`trainer:` is empty in {source}. Remove that line.")
+        with explained(InputError, f"This locale cannot hold the text of {source}", "Set PYTHONUTF8=1.", UnicodeError):
+            os.fsencode(text)  # the parser first tries it as a path
         result.append(f"--config={text}\n#")  # without the comment, a lone `ema:` is taken for a path
         values = flatten(config)
         if lost := [option for option in typed if option[2:] in values]:

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 from collections import defaultdict
 
 import av
@@ -169,3 +170,11 @@ def test_the_cache_holds_each_bucket_and_shares_entries_with_plain_runs(clips, t
     assert len({key for _, key in bucket_losses(cached) if key.startswith("train/")}) == 6
     torch.testing.assert_close(bucket_losses(cached), bucket_losses(direct), rtol=1e-5, atol=0)
     post_training.fit(tmp_path / "plain", [*plain, "--data.root=null", "--trainer.max_steps=1"])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems name files in Unicode in any locale")
+def test_an_accented_folder_weight_in_an_ascii_locale_names_the_remedy(tmp_path):
+    (config := tmp_path / "mine.yaml").write_text("data: {folder_weights: {café: 2}}", encoding="utf-8")
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "Set PYTHONUTF8=1" in cosmos(["check", tmp_path, f"--config={config}"], code=2, env=locale)
