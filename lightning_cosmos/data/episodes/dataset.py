@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
-from PIL import Image
 
+from lightning_cosmos.data.episodes.frames import stretched
 from lightning_cosmos.data.episodes.parts import Part, opened
 from lightning_cosmos.data.episodes.records import Episode, EpisodeDataset, Skipped, Steps, Summary
 from lightning_cosmos.errors import listed, require
@@ -78,7 +78,5 @@ def _stacked(pictures: Iterable[np.ndarray], count: int, size: Size) -> np.ndarr
     """A picture of another size than its camera's usual one is stretched to that."""
     clip = np.empty((count, *size, 3), np.uint8)
     for slot, picture in enumerate(pictures):
-        if picture.shape[:2] != size:
-            picture = np.asarray(Image.fromarray(picture).resize(size[::-1], Image.Resampling.BICUBIC))
-        clip[slot] = picture
+        clip[slot] = stretched(picture, *size)
     return clip

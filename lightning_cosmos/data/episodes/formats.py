@@ -7,14 +7,13 @@ from itertools import chain, islice
 
 from lightning_cosmos import storage
 from lightning_cosmos.data.episodes.indexing import Reader, build_index
-from lightning_cosmos.data.episodes.records import Columns, EpisodeDataset
+from lightning_cosmos.data.episodes.records import INFO_FILE, Columns, EpisodeDataset
 from lightning_cosmos.data.episodes.saved_index import key_of, load_index, save_index
 from lightning_cosmos.data.folders.listing import list_files
 from lightning_cosmos.data.folders.names import MEDIA_EXTENSIONS
 from lightning_cosmos.errors import InputError, listed, require
 from lightning_cosmos.storage.reading import UnavailableFile, read_whole
 
-_INFO = "meta/info.json"
 _HDF5 = (".hdf5", ".h5")
 _GLANCED_FILES, _GLANCED_FOLDERS = 1000, 32
 _EPISODE_FILE = re.compile(r"(^|[/_-])(demo|episode)[^/]*\.(hdf5|h5)$")
@@ -23,7 +22,7 @@ _EPISODE_FILE = re.compile(r"(^|[/_-])(demo|episode)[^/]*\.(hdf5|h5)$")
 def holds_episodes(root: str) -> bool:
     """Whether a folder looks like robot data, at a glance. If it cannot be read, its next reader will say why."""
     with suppress(Exception):  # stores raise any type
-        if storage.exists(info := storage.join(root, _INFO)):
+        if storage.exists(info := storage.join(root, INFO_FILE)):
             return storage.exists(storage.join(root, "data")) or b"codebase_version" in read_whole(info, 1 << 24)
         names = [name.lower() for name in _first_names(root) if not name.startswith(".")]
         if any(name.endswith(_HDF5) for name in names):  # beside clips, such a file may hold anything
@@ -70,7 +69,7 @@ def open_dataset(root: str, columns: Columns = Columns(), *, for_report: bool = 
 
 
 def _reader(root: str, files: dict[str, str], columns: Columns) -> Reader:
-    if _INFO in files:
+    if INFO_FILE in files:
         from lightning_cosmos.data.episodes.lerobot import LeRobotReader
 
         return LeRobotReader(root, files, columns)
@@ -78,6 +77,8 @@ def _reader(root: str, files: dict[str, str], columns: Columns) -> Reader:
         from lightning_cosmos.data.episodes.hdf5_layouts import Hdf5Reader
 
         return Hdf5Reader(root, files, paths, columns)
-    inner = sorted(path.removesuffix(f"/{_INFO}") for path in files if path.endswith(f"/{_INFO}"))
+    inner = sorted(path.removesuffix(f"/{INFO_FILE}") for path in files if path.endswith(f"/{INFO_FILE}"))
     require(not inner, f"{root} is no dataset, but holds some ({listed(inner)}); give a dataset's own folder")
-    raise InputError(f"{root} holds no robot episodes: no {_INFO} as in LeRobot, and no .hdf5 files; check the path")
+    raise InputError(
+        f"{root} holds no robot episodes: no {INFO_FILE} as in LeRobot, and no .hdf5 files; check the path"
+    )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from lightning_cosmos.data.episodes.parquet import open_table
 from lightning_cosmos.data.episodes.parts import opened, require_listed
+from lightning_cosmos.data.episodes.records import INFO_FILE
 from lightning_cosmos.data.episodes.videos import Span
 from lightning_cosmos.errors import InputError, explained, require
 from lightning_cosmos.storage.reading import UnavailableFile, UnreadableFile, decode_text
@@ -45,8 +46,8 @@ class Feature(NamedTuple):
 class Meta:
     def __init__(self, root: str, files: dict[str, str], warn: Callable[[str], None]) -> None:
         self._root, self._files, self._warn = root, files, warn
-        with self._reading("meta/info.json"):
-            self.info = info = json.loads(self._text("meta/info.json"))
+        with self._reading(INFO_FILE):
+            self.info = info = json.loads(self._text(INFO_FILE))
             self.version = str(info["codebase_version"])
             remedy = "convert it to v2.0, v2.1 or v3.0 with LeRobot's scripts"
             require(self.version in ("v2.0", "v2.1", "v3.0"), f"{root} is in LeRobot's format {self.version}; {remedy}")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+INFO_FILE = "meta/info.json"  # makes a folder a LeRobot dataset
 # A warning that does not hold for a dataset given as rollouts.
 IMITATED = "the demonstration failed, but is imitated; remove it, or move it to a folder given in --data.rollouts"
 

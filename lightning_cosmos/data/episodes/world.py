@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from lightning_cosmos import storage
-from lightning_cosmos.data.episodes.writing import INFO_FILE, write_episodes
+from lightning_cosmos.data.episodes.records import INFO_FILE
+from lightning_cosmos.data.episodes.writing import write_episodes
 from lightning_cosmos.errors import RunError, explained
 from lightning_cosmos.robot import TASK
 

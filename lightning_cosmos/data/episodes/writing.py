@@ -9,10 +9,10 @@ import numpy as np
 from PIL import Image
 
 from lightning_cosmos import storage
+from lightning_cosmos.data.episodes.records import INFO_FILE
 from lightning_cosmos.errors import optional_import, require
 from lightning_cosmos.robot import TASK
 
-INFO_FILE = "meta/info.json"
 _DATA_PATH = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
 _CHUNK = 1000
 
