@@ -25,7 +25,19 @@ from lightning_cosmos.storage import uploads
 _MIN_TILE_PIXELS = 96  # tiny samples are enlarged to be seen
 
 
-class SamplePreview(LongTask):
+class GifTask(LongTask):
+    """Shows the model at work in a GIF, every so many steps and at `max_steps`."""
+
+    def is_due(self, trainer: Trainer, iteration: int) -> bool:
+        return super().is_due(trainer, iteration) or (bool(self.every_n) and iteration == trainer.max_steps)
+
+    def _log_gif(self, trainer: Trainer, key: str, gif: bytes, iteration: int) -> None:
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger):
+                logger.log_video(key, [io.BytesIO(gif)], iteration, format=["gif"])
+
+
+class SamplePreview(GifTask):
     """Write a grid of samples to `samples/iter_N.gif`, and to W&B, with the EMA weights if there are any.
 
     A `DiffusionModule` samples from the same noise each time, for `prompts` or else for validation captions. Other
@@ -69,9 +81,6 @@ class SamplePreview(LongTask):
         self.sample_fn = sample_fn
         self.on_start = on_start
         self._can_sample = False
-
-    def is_due(self, trainer: Trainer, iteration: int) -> bool:
-        return super().is_due(trainer, iteration) or (bool(self.every_n) and iteration == trainer.max_steps)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._can_sample = self.sample_fn is not None or isinstance(pl_module, contracts.Generates)
@@ -133,9 +142,7 @@ class SamplePreview(LongTask):
         uploads.put(f"{stem}.gif", gif)
         if any(captions):
             uploads.put(f"{stem}.txt", "".join(f"{' '.join(caption.split())}\n" for caption in captions).encode())
-        for logger in trainer.loggers:
-            if isinstance(logger, WandbLogger):
-                logger.log_video("samples", [io.BytesIO(gif)], iteration, format=["gif"])
+        self._log_gif(trainer, "samples", gif, iteration)
 
 
 @contextmanager

@@ -1,4 +1,3 @@
-import io
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -6,13 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.loggers import WandbLogger
 
 from lightning_cosmos import contracts, storage
 from lightning_cosmos.callbacks.checkpointer import Checkpointer
 from lightning_cosmos.callbacks.every_n import callbacks_of
-from lightning_cosmos.callbacks.long_task import LongTask
-from lightning_cosmos.callbacks.sample_preview import evaluating
+from lightning_cosmos.callbacks.sample_preview import GifTask, evaluating
 from lightning_cosmos.callbacks.watchdog import feed_watchdogs
 from lightning_cosmos.callbacks.window import emit
 from lightning_cosmos.errors import CosmosError, log, require
@@ -26,7 +23,7 @@ from lightning_cosmos.storage import uploads
 _METRICS = ("success_rate", "mean_best_reward", "mean_return", "mean_steps")
 
 
-class Rollouts(LongTask):
+class Rollouts(GifTask):
     """Run a `PolicyModule` in closed loop during training, with the EMA weights if there are any.
 
     It logs `rollout/success_rate`, `rollout/mean_best_reward`, `rollout/mean_return` and `rollout/mean_steps`, and
@@ -57,9 +54,6 @@ class Rollouts(LongTask):
         super().__init__(every_n)
         self.options = options
 
-    def is_due(self, trainer: Trainer, iteration: int) -> bool:
-        return super().is_due(trainer, iteration) or (bool(self.every_n) and iteration == trainer.max_steps)
-
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         require(isinstance(pl_module, PolicyModule), f"Rollouts needs a PolicyModule, not {type(pl_module).__name__}.")
         super().on_train_start(trainer, pl_module)
@@ -82,9 +76,7 @@ class Rollouts(LongTask):
         if gif:
             name = f"{contracts.iteration_name(iteration)}.gif"
             uploads.put(storage.join(trainer.default_root_dir, "rollouts", name), gif)
-            for logger in trainer.loggers:
-                if isinstance(logger, WandbLogger):
-                    logger.log_video("rollouts", [io.BytesIO(gif)], iteration, format=["gif"])
+            self._log_gif(trainer, "rollouts", gif, iteration)
 
     def _roll_out(self, trainer: Trainer, **changes: Any) -> dict[str, Any] | CosmosError:
         """Rank 0 simulates. The others follow its predictions, and at the end hear of its outcome."""
