@@ -21,6 +21,8 @@ class Film:
 
     def add(self, seed: int, observations: Sequence[Mapping[str, Any]], prediction: Mapping[str, Any]) -> None:
         """The steps that followed a prediction. Each camera is a column, with its imagined picture below."""
+        if not observations:  # the episode is not filmed
+            return
         margins = [
             ((whole - kept) // 2, (whole - kept + 1) // 2) for whole, kept in zip(self.size, self.crop, strict=True)
         ]
