@@ -56,7 +56,8 @@ def export_run(
     require(not place.endswith((".ckpt", ".bin")), f"Cannot export to {out}. Give a folder, a .pt or a .safetensors.")
     files = [storage.normalize(file) for file, _ in lora_files.strengths(lora)]
     checkpoint = {} if is_a_model(run) else open_weights(run)
-    usual = "nvidia" if POLICY_KEY in checkpoint else "diffusers"
+    is_policy = POLICY_KEY in checkpoint
+    usual = "nvidia" if is_policy else "diffusers"
     implied = next((name for name, (endings, _) in _FILES.items() if place.endswith(endings)), usual)
     layout = format or implied
     if layout in _FILES and not place.endswith(_FILES[layout][0]):
@@ -65,7 +66,7 @@ def export_run(
     taken = storage.exists(place if layout in _FILES else storage.join(place, "config.json"))
     problem = "exists" if layout in _FILES else "has a config.json"
     require(overwrite or not taken, f"{place} {problem} already. Choose another place, or add --overwrite.")
-    for name in POLICY_FILES if POLICY_KEY in checkpoint and layout == "nvidia" and not overwrite else ():
+    for name in POLICY_FILES if is_policy and layout == "nvidia" and not overwrite else ():
         beside = storage.join(storage.parent(place), prefix_beside(storage.name(place)) + name)
         require(not storage.exists(beside), f"{beside} exists already. Choose another place, or add --overwrite.")
 
@@ -106,6 +107,7 @@ def _write(
 
     folder, file = (storage.parent(place), storage.name(place)) if layout in _FILES else (place, "")
     marker, extra = (file, f"{file}.{EXTRA_FILE}") if file else ("config.json", EXTRA_FILE)
+    is_policy = POLICY_KEY in checkpoint
     of_policy = [prefix_beside(file) + name for name in POLICY_FILES if layout == "nvidia"]
 
     def is_earlier(name: str) -> bool:
@@ -122,9 +124,9 @@ def _write(
             lora_files.write_lora(changes, layout, target, dtype, **notes)
         else:
             weights.net.write_weights(cast(whole), layout, target)
-        if POLICY_KEY in checkpoint and of_policy:
+        if is_policy and of_policy:
             write_policy_files(checkpoint, storage.join(stage, prefix_beside(file)), pretrained)
-    if POLICY_KEY in checkpoint and not of_policy:
+    if is_policy and not of_policy:
         log.warning(f"the {layout} format has a policy's weights alone. For load_policy, use --format nvidia.")
     if left:
         beside = storage.redact(storage.join(folder, extra))
