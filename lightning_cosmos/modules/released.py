@@ -4,18 +4,36 @@ import os
 from typing import Any
 
 import torch
+from torch import nn
 
 from lightning_cosmos import storage
 from lightning_cosmos.diffusion import Conditioning
-from lightning_cosmos.errors import InputError, log
+from lightning_cosmos.errors import InputError, log, require
 from lightning_cosmos.modules.diffusion import DiffusionModule
 from lightning_cosmos.modules.sampling_settings import objective_class
-from lightning_cosmos.networks import AnimaTextEncoder, CosmosDiT, Reason1TextEncoder, T5TextEncoder, WanTokenizer
-from lightning_cosmos.networks.recognition import Release, is_released_file, named_release, recognise
+from lightning_cosmos.networks import (
+    AnimaTextEncoder,
+    CosmosDiT,
+    Reason1TextEncoder,
+    T5TextEncoder,
+    WanTokenizer,
+    sources,
+)
+from lightning_cosmos.networks.recognition import (
+    ANIMA,
+    Release,
+    by_shapes,
+    has_text_adapter,
+    is_released_file,
+    named_release,
+    recognise,
+    recorded_release,
+)
 
 _TEXT_ENCODERS: dict[str, Any] = {"Predict2.5": Reason1TextEncoder, "Anima": AnimaTextEncoder}
-_CONDITIONING: dict[str, dict[str, Any]] = {
-    "Predict2.5": {"frame_probabilities": [0.5, 0.25, 0.25]},
+_CONDITIONING: dict[str, dict[str, Any]] = {  # as in the shipped configs, so that the losses can be compared
+    "Video2World": {"frame_dropout": 0.0},
+    "Predict2.5": {"frame_probabilities": [0.5, 0.25, 0.25], "frame_dropout": 0.0},
     "Anima": {"text_dropout": 0.0},
 }
 
@@ -34,16 +52,36 @@ def released_module(
     """
     source, ema = os.fspath(source), arguments.get("pretrained_ema")
     net = arguments.pop("net", None) or CosmosDiT.from_pretrained(source, ema=ema, meta_init=True)
-    release = named_release(model) if model else recognise(net, source)
-    if release is None:
-        shown = storage.redact(source)
-        raise InputError(f"{shown} is no released model, so its objective and encoders are unknown. Give its run.")
+    release, pipeline = _release_and_pipeline(net, source, ema, model, pipeline)
     log.info(f"Taking {storage.redact(source)} as {release.name}.")
-    pipeline = pipeline or (release.pipeline if is_released_file(net, source, ema) else source)
-    parts = _parts(release, os.fspath(pipeline))
-    module = DiffusionModule(**{**parts, **arguments}, net=net, pretrained=source)
+    module = DiffusionModule(**{**_parts(release, pipeline), **arguments}, net=net, pretrained=source)
     module.configure_model()
     return module.eval()
+
+
+def require_encoders(source: str, pipeline: storage.Location | None) -> None:
+    """Refuse now what `released_module` would fail on only when it first needs the VAE."""
+    net = CosmosDiT.from_pretrained(source, meta_init=True)
+    _, pipeline = _release_and_pipeline(net, source, None, None, pipeline)
+    has_vae = (sources.locate(pipeline, "vae") / "vae").is_dir()
+    require(has_vae, f"{storage.redact(pipeline)} has no VAE. Give the model's pipeline in --pretrained.")
+
+
+def _release_and_pipeline(
+    net: nn.Module, source: str, ema: bool | None, model: str | None, pipeline: storage.Location | None
+) -> tuple[Release, str]:
+    shown, shapes = storage.redact(source), by_shapes(net, source)
+    release = named_release(model) if model else recognise(net, source)
+    if release is None:
+        raise InputError(f"{shown} is no released model, so its objective and encoders are unknown. Give its run.")
+    if shapes and shapes.family != release.network_family:
+        raise InputError(
+            f"{shown} has the network of {shapes.family}, so it is not {release.name}. Name another model."
+        )
+    is_bare = not model and pipeline and release.family == "Text2Image" and recorded_release(source) is None
+    if is_bare and has_text_adapter(os.fspath(pipeline or "")):  # then only the pipeline tells Anima's network
+        release = ANIMA
+    return release, os.fspath(pipeline or (release.pipeline if is_released_file(net, source, ema) else source))
 
 
 def _parts(release: Release, pipeline: str) -> dict[str, Any]:
@@ -52,5 +90,5 @@ def _parts(release: Release, pipeline: str) -> dict[str, Any]:
         "objective": objective_class(release)(sample_as=release.name, **release.objective),
         "tokenizer": WanTokenizer(source=pipeline),
         "text_encoder": text_encoder(source=pipeline, dtype="bfloat16" if torch.cuda.is_available() else "float32"),
-        "conditioning": Conditioning(frame_dropout=0.0, **_CONDITIONING.get(release.family, {})),
+        "conditioning": Conditioning(**_CONDITIONING.get(release.family, {})),
     }

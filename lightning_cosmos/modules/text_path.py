@@ -11,7 +11,7 @@ from lightning_cosmos.contracts import Batch
 from lightning_cosmos.errors import require
 from lightning_cosmos.modules.inference import Inference
 from lightning_cosmos.networks import AnimaTextEncoder, Reason1TextEncoder, T5TextEncoder, TextEncoder
-from lightning_cosmos.networks.recognition import ANIMA, recognise
+from lightning_cosmos.networks.recognition import ANIMA, has_text_adapter, recognise
 from lightning_cosmos.parallel import sharding
 
 _UNPROJECTED = "Set --model.text_encoder.project false, and run `cosmos prepare` again if there is a cache."
@@ -38,7 +38,7 @@ class TextPath(Inference):
     def _join(self, encoder: TextEncoder | None) -> None:
         if isinstance(encoder, Reason1TextEncoder):
             self._use_projection(encoder, self._frozen_projection() if encoder.project else None)
-        elif isinstance(encoder, AnimaTextEncoder) and self._base_is_anima():
+        elif isinstance(encoder, AnimaTextEncoder) and self._base_is_anima() and has_text_adapter(str(self.pretrained)):
             is_gone = encoder.adapter and os.path.isabs(encoder.adapter) and not os.path.exists(encoder.adapter)
             if is_gone or (encoder.adapter is None and encoder.source != self.pretrained):
                 encoder.adapter = self.pretrained

@@ -5,11 +5,27 @@ from torch import nn
 from lightning_cosmos.errors import InputError
 from lightning_cosmos.networks import sources
 from lightning_cosmos.networks.predict.dit import CosmosDiT
-from lightning_cosmos.networks.predict.files import open_pretrained, read_text_adapter, text_adapter_entries
+from lightning_cosmos.networks.predict.files import (
+    open_pretrained,
+    read_text_adapter,
+    recorded_release,
+    text_adapter_entries,
+)
 from lightning_cosmos.networks.predict.releases import ANIMA, RELEASES, Release, Size, identify, nearest
 from lightning_cosmos.networks.weight_files import DIFFUSERS_STEM
 
-__all__ = ["ANIMA", "Release", "Size", "is_released_file", "named_release", "recognise", "text_adapter_entries"]
+__all__ = [
+    "ANIMA",
+    "Release",
+    "Size",
+    "by_shapes",
+    "has_text_adapter",
+    "is_released_file",
+    "named_release",
+    "recognise",
+    "recorded_release",
+    "text_adapter_entries",
+]
 
 
 def named_release(name: str) -> Release:
@@ -19,13 +35,25 @@ def named_release(name: str) -> Release:
     raise InputError(f"No released model is called {name}. Use one of {', '.join(each.name for each in RELEASES)}.")
 
 
-def recognise(net: nn.Module, source: str) -> Release | None:
-    """`net` has the sizes of the network in `source`."""
+def by_shapes(net: nn.Module, source: str = "") -> Release | None:
+    """From the network's sizes and the source's name alone, which cannot tell Anima."""
     if not isinstance(net, CosmosDiT) or net.config["out_channels"] != 16:
         return None
     # A subclass may have more input channels than its base.
-    release = nearest({**net.config, "in_channels": min(net.config["in_channels"], 17)}, source)
-    return ANIMA if release and release.family == "Text2Image" and _has_text_adapter(source) else release
+    return nearest({**net.config, "in_channels": min(net.config["in_channels"], 17)}, source)
+
+
+def recognise(net: nn.Module, source: str) -> Release | None:
+    """`net` has the sizes of the network in `source`."""
+    release = by_shapes(net, source)
+    if release is None or release.family == "Video2World":
+        return release
+    name = recorded_release(source)
+    if recorded := next(
+        (each for each in RELEASES if (each.name, each.network_family) == (name, release.family)), None
+    ):
+        return recorded
+    return ANIMA if release.family == "Text2Image" and has_text_adapter(source) else release
 
 
 def is_released_file(net: nn.Module, source: str, ema: bool | None) -> bool:
@@ -35,8 +63,8 @@ def is_released_file(net: nn.Module, source: str, ema: bool | None) -> bool:
     return open_pretrained(source, ema, sizes_only=True).release is not None
 
 
-def _has_text_adapter(source: str) -> bool:
-    """It is all that tells Anima's files from those of Text2Image."""
+def has_text_adapter(source: str) -> bool:
+    """It is all that tells Anima's released files from those of Text2Image."""
     root = sources.locate(source, "transformer", "text_conditioner")
     if root.is_dir() or root.name.startswith(DIFFUSERS_STEM):
         return (root / "text_conditioner").is_dir()

@@ -16,6 +16,7 @@ from lightning_cosmos.modules import DiffusionModule, PolicyModule
 from lightning_cosmos.modules.base import CLASS_KEY, UNDESCRIBED_KEY
 from lightning_cosmos.modules.policy.description import POLICY_KEY
 from lightning_cosmos.modules.policy.files import open_policy
+from lightning_cosmos.modules.released import require_encoders
 from lightning_cosmos.modules.start_weights import SOURCE_KEY
 from lightning_cosmos.networks.sources import is_hub_id, portable
 from lightning_cosmos.robot import Robot
@@ -64,7 +65,11 @@ def contenders(places: Sequence[storage.Location], ema: bool, pretrained: storag
     found = [_contender(os.fspath(place), ema, pretrained) for place in places]
     tuned = [run for run in found if not flatten(run.config).get("model.init_from")]
     bases = {run.checkpoint[SOURCE_KEY]: run for run in reversed(tuned) if run.checkpoint.get(SOURCE_KEY)}
-    return [base_of(bases[key], pretrained) if (key := portable(each.name)) in bases else each for each in found]
+    found = [base_of(bases[key], pretrained) if (key := portable(each.name)) in bases else each for each in found]
+    for each in found:
+        if each.path is None and not each.is_policy:  # weights alone; now, and not at this one's turn
+            require_encoders(each.name, pretrained)
+    return found
 
 
 def _contender(source: str, ema: bool, pretrained: storage.Location | None) -> Contender:

@@ -11,17 +11,26 @@ from torch import Tensor
 
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints.format import EMA_KEY
+from lightning_cosmos.diffusion.sampling import AS_PRETRAINED
 from lightning_cosmos.errors import InputError, require
 from lightning_cosmos.modules.diffusion import DiffusionModule
 from lightning_cosmos.modules.policy.description import POLICY_KEY
 from lightning_cosmos.modules.policy.files import open_policy
-from lightning_cosmos.modules.start_weights import BASE_KEY, TRAINED_KEY, check_base, stored_parts
+from lightning_cosmos.modules.start_weights import BASE_KEY, SOURCE_KEY, TRAINED_KEY, check_base, stored_parts
 from lightning_cosmos.networks import AnimaTextEncoder, CosmosDiT, LoRA, Network, lora_files, sources
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.networks.network import Pretrained
-from lightning_cosmos.networks.recognition import ANIMA, recognise, text_adapter_entries
+from lightning_cosmos.networks.recognition import (
+    ANIMA,
+    by_shapes,
+    has_text_adapter,
+    named_release,
+    recognise,
+    text_adapter_entries,
+)
 from lightning_cosmos.networks.weight_changes import WeightChanges
 from lightning_cosmos.parallel import sharding
+from lightning_cosmos.runs.folder import flatten
 from lightning_cosmos.runs.loading import base_source, trained_weights
 from lightning_cosmos.storage.recipes import class_path
 
@@ -92,9 +101,10 @@ def of_a_model(source: str) -> ExportWeights:
     base = net.open_weights(source, None).merged(None, source)
     net.check_settings()
     net.check_weights(base.weights, source, base.name_in_file)
-    return ExportWeights(
-        net, sources.portable(source), base, text_adapter=source if recognise(net, source) is ANIMA else None
-    )
+    release = recognise(net, source)
+    net.release = release.name if release else None
+    adapter = source if release is ANIMA and has_text_adapter(source) else None
+    return ExportWeights(net, sources.portable(source), base, text_adapter=adapter)
 
 
 def of_a_run(checkpoint: dict[str, Any], ema: bool, pretrained: storage.Location | None) -> ExportWeights:
@@ -120,9 +130,20 @@ def of_a_run(checkpoint: dict[str, Any], ema: bool, pretrained: storage.Location
         name for name in own if not is_adapter(name) and (source or name not in known or f"net.{name}" in trained)
     ]
     is_subclass = (stored.get("net") or parts["net"])["class_path"] != parts["net"]["class_path"]
-    return ExportWeights(
-        module.net, source, base, module.lora, own, changed, outside, is_subclass, _text_adapter(stored, pretrained)
-    )
+    adapter = _text_adapter(stored, pretrained)
+    if isinstance(module.net, CosmosDiT):
+        module.net.release = ANIMA.name if adapter else _release_of(module.net, checkpoint, source)
+    return ExportWeights(module.net, source, base, module.lora, own, changed, outside, is_subclass, adapter)
+
+
+def _release_of(net: CosmosDiT, checkpoint: dict[str, Any], base: str | None) -> str | None:
+    """What the run is sampled as, or else what it started from. Without adapters, only that one's name is at hand."""
+    name = flatten(checkpoint.get("hyper_parameters", {})).get("objective.sample_as")
+    if name and name != AS_PRETRAINED:
+        return named_release(name).name
+    called = checkpoint.get(SOURCE_KEY)
+    release = recognise(net, base) if base else by_shapes(net, called) if called else None
+    return release.name if release else None
 
 
 def _text_adapter(arguments: dict[str, Any], pretrained: storage.Location | None) -> str | None:

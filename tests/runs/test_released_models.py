@@ -16,6 +16,7 @@ from lightning_cosmos.diffusion import EDM, RectifiedFlow
 from lightning_cosmos.errors import InputError
 from lightning_cosmos.modules import DiffusionModule, load_module, released_module
 from lightning_cosmos.networks import AnimaTextEncoder, LoRA, T5TextEncoder, WanTokenizer
+from lightning_cosmos.runs import evaluate_runs, export_run
 from lightning_cosmos.runs.folder import flatten
 from tests import commands, tiny_models
 from tests.media.clips import write_image
@@ -141,6 +142,59 @@ def test_a_single_file_export_of_anima_holds_its_text_adapter(trained, tmp_path)
     options = {"height": 32, "width": 32, "steps": 2, "guidance": None}
     drawn = released_module(tmp_path / "0.pt", **parts).generate("a cat", **options)
     assert_close(drawn, load_module(anima.run).generate("a cat", **options), rtol=0, atol=1)
+
+
+def sampled(source, *options):
+    """A picture with the source's own sampler and guidance."""
+    size = ["--height=32", "--width=32", "--steps=3", "--prompt=a cat"]
+    cosmos("sample", source, *size, *options, f"--out={(out := f'{source}.png')}")
+    return picture(out).astype(int)
+
+
+def test_a_diffusers_export_of_anima_is_opened_as_anima(trained, tmp_path, capsys):
+    anima, other = trained("Anima"), trained("Text2Image")
+    cosmos("export", anima.run, exported := tmp_path / "exported")
+    assert np.abs(sampled(exported, f"--pretrained={anima.base}") - sampled(anima.run)).max() <= 1
+    bare = shutil.copytree(anima.base / "transformer", tmp_path / "bare")  # nothing in it says so
+    assert np.array_equal(sampled(bare, f"--pretrained={anima.base}"), sampled(anima.base))
+    with pytest.raises(InputError, match="has a t5 text encoder"):
+        released_module(exported, pipeline=other.base).embed("a cat")
+    encoders = [f"--model.{part}.source={other.base}" for part in ("tokenizer", "text_encoder")]
+    options = other.flags(f"--model.pretrained={exported}", *encoders, f"--trainer.default_root_dir={tmp_path}/run")
+    assert "Use --config anima_lora" in refusal(capsys, "fit", *options)
+
+
+@pytest.mark.parametrize("name", ["post-trained", "model.pt"])
+def test_an_export_keeps_its_stage_under_any_name(trained, tmp_path, name):
+    distilled = shutil.copytree(trained("Predict2.5").base, tmp_path / "distilled")
+    cosmos("export", distilled, exported := tmp_path / name)
+    assert np.array_equal(sampled(exported, f"--pretrained={distilled}"), own := sampled(distilled))
+    assert not np.array_equal(sampled(exported, f"--pretrained={distilled}", "--model=Predict2.5-2B/post-trained"), own)
+
+
+@pytest.mark.parametrize("sample_as", ["pretrained", "null"])
+def test_an_export_of_a_run_keeps_the_stage_of_its_base(trained, tmp_path, sample_as):
+    lora = trained("Predict2.5")
+    base = shutil.copytree(lora.base, tmp_path / "pre-trained")
+    changes = [f"--model.pretrained={base}", f"--model.objective.sample_as={sample_as}", "--data.cache=null"]
+    run = fit(tmp_path / "run", lora.flags(*changes, "--preview=null", "--trainer.max_steps=1"))
+    cosmos("export", run, tmp_path / "exported")
+    assert released_module(tmp_path / "exported", pipeline=base).objective.sampler == "shift"
+
+
+def test_a_model_cannot_be_named_as_one_with_another_network(trained, capsys):
+    named = "--model=Predict2-2B-Video2World"
+    assert "has the network of Text2Image" in refusal(capsys, "sample", trained("Text2Image").base, named)
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_an_export_ties_with_its_run(trained, tmp_path, family):
+    own, exported = trained(family), export_run(trained(family).run, tmp_path / "exported")
+    with pytest.raises(InputError, match="exported has no VAE. Give the model's pipeline in --pretrained"):
+        evaluate_runs(own.run, exported)
+    run, result = evaluate_runs(own.run, exported, pretrained=own.base, samples=0)
+    assert result["val_loss"] == pytest.approx(run["val_loss"], rel=1e-5)
+    assert result["against"][0]["val_loss"]["verdict"] == "within noise"
 
 
 @pytest.mark.slow

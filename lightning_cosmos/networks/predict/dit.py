@@ -47,6 +47,7 @@ class CosmosDiT(Network):
     """
 
     text_is_projected = False  # then it also takes text that has been through `crossattn_proj`
+    release: str | None = None  # the released model that it comes from, for an export to record
     _rope_is_chosen = True  # by the user, and not by `from_pretrained`
     _rope_unknown_in: str | None = None  # the source that does not tell it, until something else does
 
@@ -164,7 +165,7 @@ class CosmosDiT(Network):
             )
 
     def write_weights(self, weights: dict[str, Tensor], format: str, place: str) -> None:
-        (write_diffusers if format == "diffusers" else write_native)(weights, self.config, place)
+        (write_diffusers if format == "diffusers" else write_native)(weights, self.config, place, self.release)
 
     def recipe(self) -> dict[str, Any]:
         return self.export_recipe() if self._class_path == class_path(CosmosDiT) else super().recipe()

@@ -18,6 +18,7 @@ from lightning_cosmos.networks.predict import layouts, releases
 from lightning_cosmos.networks.weight_files import DIFFUSERS_STEM, EXPORT_VERSION, EXPORT_VERSION_KEY
 
 MAX_SHARD_BYTES = 10 * 10**9
+_RELEASE_KEY = "_cosmos_release"  # in an export's config.json or notes
 _HOLDERS = ("model", "state_dict", "module")  # where other trainers nest a state dict
 
 
@@ -83,6 +84,16 @@ def read_text_adapter(file: Path, source: str, ema: bool | None = None) -> dict[
     return {name.removeprefix(start): tensor for name, tensor in state.items() if name.startswith(start)}
 
 
+def recorded_release(source: str) -> str | None:
+    """The name of the released model that one of our exports comes from."""
+    path = sources.component(sources.locate(source, "transformer"), "transformer")
+    config = path / "config.json" if path.is_dir() else path.with_name("config.json")
+    if path.is_dir() or path.name.startswith(DIFFUSERS_STEM):
+        with explained(InputError, f"Cannot read {config}", "Download it again."):
+            return json.loads(config.read_bytes()).get(_RELEASE_KEY) if config.exists() else None
+    return weight_files.read_weights(path)[1].get(_RELEASE_KEY)
+
+
 def text_adapter_entries(source: str) -> dict[str, Tensor]:
     """Those of Anima's single files, from one of them or from its pipeline."""
     root = sources.locate(source, "text_conditioner")
@@ -115,7 +126,9 @@ def _read_single_file(file: Path, source: str, ema: bool | None, given: Mapping[
     return Pretrained({**found, **recorded}, weights, name_in_file)
 
 
-def write_diffusers(weights: Mapping[str, Tensor], architecture: Mapping[str, Any], folder: str) -> None:
+def write_diffusers(
+    weights: Mapping[str, Tensor], architecture: Mapping[str, Any], folder: str, release: str | None = None
+) -> None:
     shards: list[dict[str, Tensor]] = [{}]
     for name, tensor in weights.items():
         if shards[-1] and sum(t.nbytes for t in shards[-1].values()) + tensor.nbytes > MAX_SHARD_BYTES:
@@ -132,10 +145,14 @@ def write_diffusers(weights: Mapping[str, Tensor], architecture: Mapping[str, An
             storage.join(folder, f"{DIFFUSERS_STEM}.safetensors.index.json"), json.dumps(index).encode()
         )
     config = {**layouts.to_diffusers_config(architecture), EXPORT_VERSION_KEY: EXPORT_VERSION}
+    config |= {_RELEASE_KEY: release} if release else {}
     storage.write_bytes(storage.join(folder, "config.json"), json.dumps(config, indent=2).encode())
 
 
-def write_native(weights: Mapping[str, Tensor], architecture: Mapping[str, Any], file: str) -> None:
+def write_native(
+    weights: Mapping[str, Tensor], architecture: Mapping[str, Any], file: str, release: str | None = None
+) -> None:
     state = {layouts.native_name(name): tensor for name, tensor in weights.items()}
     state |= layouts.native_rope_buffers(architecture)
-    weight_files.write_torch({f"net.{name}": t for name, t in state.items()}, file, architecture=dict(architecture))
+    notes = {"architecture": dict(architecture), **({_RELEASE_KEY: release} if release else {})}
+    weight_files.write_torch({f"net.{name}": t for name, t in state.items()}, file, **notes)

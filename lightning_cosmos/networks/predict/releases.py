@@ -30,6 +30,11 @@ class Release(NamedTuple):
         return self.family in ("Predict2.5", "Anima")
 
     @property
+    def network_family(self) -> Family:
+        """As far as the network's shapes tell it."""
+        return "Text2Image" if self.family == "Anima" else self.family
+
+    @property
     def pipeline(self) -> str:
         """The hub id of a diffusers folder that has its encoders."""
         if self.family == "Anima":
