@@ -259,6 +259,8 @@ def averaged_weights(trainer: Trainer) -> AbstractContextManager[None]:
     if not (averages := callbacks_of(trainer, PowerEMA)):
         return nullcontext()
     averages[0]._catch_up(trainer, trainer.lightning_module)
+    if trainer.state.fn == "fit" and trainer.global_step == 0 and not averages[0]._average:  # there is none to miss
+        return nullcontext()
     return averages[0].applied(trainer.lightning_module)
 
 

@@ -55,6 +55,8 @@ def chunk_count(prompts: int, frames: int | None, length: int, overlap: int, tem
     require(overlap in range(1, overlap + 1, temporal), f"--overlap is {overlap}; use 1, {1 + temporal}, and so on.")
     if prompts == 1 and (frames or length) <= length:
         return 1
+    remedy = "Raise --num_frames, or with an image model leave --frames and --then out."
+    require(length > 1, f"A chunk of one frame cannot go on. {remedy}")
     require(
         overlap < length,
         f"A chunk has {length} frame(s), so none is new after an overlap of {overlap}. Raise --num_frames.",

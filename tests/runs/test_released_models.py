@@ -84,7 +84,8 @@ def test_a_cache_gives_the_losses_and_previews_of_the_encoders(trained, tmp_path
     cached = trained(family)
     more = ["--model.text_encoder.project=false"] if family == "Predict2.5" else []
     direct = fit(tmp_path, cached.flags("--data.cache=null", *more))
-    assert "negative prompt" not in capsys.readouterr().err
+    warnings = capsys.readouterr().err
+    assert "negative prompt" not in warnings and "no EMA weights" not in warnings
     assert_close(losses(direct), losses(cached.run), rtol=1e-5, atol=0)
     first, last = ((cached.run / f"samples/iter_00000000{step}.gif").read_bytes() for step in (0, 2))
     assert first == (direct / "samples/iter_000000000.gif").read_bytes() != last
@@ -180,6 +181,10 @@ def test_an_export_of_a_run_keeps_the_stage_of_its_base(trained, tmp_path, sampl
     run = fit(tmp_path / "run", lora.flags(*changes, "--preview=null", "--trainer.max_steps=1"))
     cosmos("export", run, tmp_path / "exported")
     assert released_module(tmp_path / "exported", pipeline=base).objective.sampler == "shift"
+
+
+def test_a_picture_does_not_go_on(trained, capsys):
+    assert "leave --frames and --then out" in refusal(capsys, "sample", trained("Anima").run, "--frames=9")
 
 
 def test_a_model_cannot_be_named_as_one_with_another_network(trained, capsys):
