@@ -27,8 +27,13 @@ class Unseen:
         return not contents.isdisjoint(state.get("held_out", {}).values()) or state.get("contents") in self._digests
 
     def _held_by(self, state: State) -> set[str]:
-        """A checkpoint of 0.1 lists none, and held out what its options would."""
-        return self._everything.keys() & split.follow(self.source, state.get("held_out", self._own_split)).keys()
+        """A checkpoint of 0.1 lists none. Unless it trained on all, the present options' choice is the best guess."""
+        guess = {} if state.get("contents") == self._digests[0] else self._own_split
+        return self._everything.keys() & split.follow(self.source, state.get("held_out", guess)).keys()
+
+    def is_guessed(self, state: State) -> bool:
+        """Whether nothing confirms which samples that run held out."""
+        return not self.is_apart and "held_out" not in state and state.get("contents") not in self._digests
 
     def hold_out_as(self, states: Sequence[State]) -> None:
         """Validate on what all those runs held out or, if that is too little, on what the first did.

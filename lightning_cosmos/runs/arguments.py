@@ -64,10 +64,8 @@ def with_nulls_kept(args: Sequence[str]) -> list[str]:
 def _of_the_run_in(run: str, stored: Mapping[str, Any]) -> list[str]:
     """A run's own config means that run and its data, from any directory, and even if they were moved."""
     options = [f"--trainer.default_root_dir={run}"]
-    named = f"/{os.path.normpath(stored.get('trainer.default_root_dir', '.'))}"
-    if not storage.is_local(run) or not run.endswith(named):
+    if (started_in := start_folder(run, stored)) is None:
         return options
-    started_in = run.removesuffix(named)
     for key in ("data.root", "data.val_root", "data.cache"):
         path = stored.get(key, "null")
         if (
@@ -78,6 +76,12 @@ def _of_the_run_in(run: str, stored: Mapping[str, Any]) -> list[str]:
         ):
             options.append(f"--{key}={os.path.normpath(found)}")
     return options
+
+
+def start_folder(run: str, stored: Mapping[str, Any]) -> str | None:
+    """What the relative paths in a run's config start from, if the run's own path tells it."""
+    named = f"/{os.path.normpath(stored.get('trainer.default_root_dir', '.'))}"
+    return run.removesuffix(named) if storage.is_local(run) and run.endswith(named) else None
 
 
 def as_option(key: str, value: Any) -> str:

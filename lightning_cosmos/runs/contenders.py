@@ -18,10 +18,10 @@ from lightning_cosmos.modules.policy.description import POLICY_KEY
 from lightning_cosmos.modules.policy.files import open_policy
 from lightning_cosmos.modules.released import require_encoders
 from lightning_cosmos.modules.start_weights import SOURCE_KEY
-from lightning_cosmos.networks.sources import is_hub_id, portable
+from lightning_cosmos.networks.sources import portable
 from lightning_cosmos.robot import Robot
 from lightning_cosmos.runs import loading
-from lightning_cosmos.runs.arguments import with_checked_configs
+from lightning_cosmos.runs.arguments import start_folder, with_checked_configs
 from lightning_cosmos.runs.folder import CONFIG_FILE, flatten, stored_config
 from lightning_cosmos.runs.policy_exports import module_from_files
 
@@ -49,6 +49,11 @@ class Contender:
         """Those of `data.root` or `data.val_root`."""
         moved = dict(each.removeprefix("--").split("=", 1) for each in self.moved_data)
         return normalized(moved.get(option) or flatten(self.config).get(option))
+
+    def located(self, path: str | None) -> str | None:
+        """A path of its config, as seen from here."""
+        home = start_folder(self.folder, flatten(self.config)) if self.folder else None
+        return found if path and home and os.path.exists(found := os.path.join(home, path)) else path
 
     def about(self) -> dict[str, Any]:
         own = {"run": self.name, "checkpoint": self.path, "weights": self.weights}
@@ -110,10 +115,9 @@ def base_of(run: Contender, moved_to: storage.Location | None) -> Contender:
     """The run's model as it was before its first step."""
     require(run.checkpoint, f"{run.name} is no run or checkpoint, so its base is not known. Name the base itself.")
     checkpoint, options = run.checkpoint, flatten(run.config)
-    named = options.get("model.pretrained")
-    source = checkpoint.get(SOURCE_KEY) or named
-    source = os.fspath(moved_to) if moved_to and source else named if named and is_hub_id(named) else source
-    start = {"pretrained": source, "init_from": options.get("model.init_from")}
+    source = checkpoint.get(SOURCE_KEY) or options.get("model.pretrained")
+    source = os.fspath(moved_to) if moved_to and source else source
+    start = {"pretrained": source, "init_from": run.located(options.get("model.init_from"))}
     problem = f"{run.name} records no `pretrained` or `init_from`, so it has no base"
     require(any(start.values()), f"{problem}. Leave out --base, and name an early checkpoint in its place.")
     stored = checkpoint["hyper_parameters"].items()

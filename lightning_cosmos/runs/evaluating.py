@@ -24,7 +24,7 @@ from lightning_cosmos.evaluation.page import page
 from lightning_cosmos.evaluation.scorecard import Scorecard
 from lightning_cosmos.evaluation.tables import MAX_MODELS
 from lightning_cosmos.runs.contenders import Contender, base_of, contenders, differing_options, untrained
-from lightning_cosmos.runs.evaluation_data import EvaluationData, place_of
+from lightning_cosmos.runs.evaluation_data import EvaluationData, place_of, with_overlays_as_options
 from lightning_cosmos.runs.folder import flatten
 from lightning_cosmos.runs.loading import usable_device
 
@@ -82,6 +82,8 @@ def evaluate_runs(
     """
     configs = [os.fspath(config)] if isinstance(config, str | os.PathLike) else list(config)
     require(runs or configs, "Say what to evaluate: runs or checkpoints, or a --config for its base model.")
+    if runs:
+        configs, overrides = with_overlays_as_options(configs, overrides or {})
     require(len(runs) + base <= MAX_MODELS, f"That is more than the limit of {MAX_MODELS} models. Compare fewer.")
     require(not out or os.fspath(out).lower().endswith((".html", ".htm")), f"--out is {out}; end it in .html.")
     require(dtype in (None, "float32", "bfloat16"), f"dtype is {dtype!r}; use float32 or bfloat16.")

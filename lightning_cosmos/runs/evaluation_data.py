@@ -4,19 +4,23 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import yaml
 from jsonargparse import Namespace
 from lightning.pytorch import LightningDataModule
 
 from lightning_cosmos import storage
 from lightning_cosmos.data import EpisodeDataModule, FolderDataModule, StreamDataModule
+from lightning_cosmos.data.folders.buckets import Bucket
 from lightning_cosmos.data.unseen import Unseen
 from lightning_cosmos.errors import listed, require
 from lightning_cosmos.modules import PolicyModule
 from lightning_cosmos.runs.arguments import as_option
+from lightning_cosmos.runs.configs import read_config
 from lightning_cosmos.runs.contenders import Contender, normalized
 from lightning_cosmos.runs.wiring import CosmosCLI
 
 _OF_WHAT_A_POLICY_SEES = ("cameras", "height", "width", "past_frames", "past_states")
+_OF_THE_SIZE = ("data.num_frames", "data.height", "data.width")
 _REMEDY = "For scores on unseen data, give a folder of other files: --data.root DIR"
 
 
@@ -46,7 +50,7 @@ class EvaluationData:
             takes = key.partition(".")[0] in ("data", *(["model"] if configs else []))
             require(takes, f"--{key} cannot change here: evaluate takes --data options, and --model with a --config.")
         first = next((run for run in runs if run.config), None) or next(iter(self.runs or runs), None)
-        args = [f"--config={config}" for config in configs] or _data_options(first)
+        args = [f"--config={config}" for config in configs] or _data_options(first, self.typed)
         args += [as_option(key.removeprefix("--"), value) for key, value in overrides.items()]
         self.options = Options([*args, "--seed_everything=false", "--log_level=INFO"], "evaluate")
         self.run_folder = self.options.config.trainer.default_root_dir
@@ -58,7 +62,7 @@ class EvaluationData:
     def _choose_folders(self, data: Namespace, first: Contender | None) -> None:
         is_other = "data.root" in self.typed and not (first and normalized(data.root) == first.folders("data.root"))
         if is_other and "data.val_root" not in self.typed and self.runs:
-            data.val_root = None
+            data.val_root = _val_root_inside(data.root, first)
         is_gone = data.root and "data.root" not in self.typed and not storage.list_names(data.root)
         if "data.val_root" in self.typed and is_gone:
             data.root = None
@@ -100,6 +104,11 @@ class EvaluationData:
             elif seen := unseen.trained_on(run.data_state):
                 count = f"{len(seen)} of these files ({listed(seen, 3)})"
                 notes.append(f"{run.name} did not hold out {count}, so its scores may be too good. {_REMEDY}")
+            elif unseen.is_guessed(run.data_state):
+                problem = (
+                    f"{run.name} does not list its held-out files, and the files or their split have changed since"
+                )
+                notes.append(f"{problem}, so it may have trained on these. {_REMEDY}")
         return storage.redact(notes)
 
 
@@ -109,6 +118,26 @@ def place_of(data: Any) -> str:
     if isinstance(data, EpisodeDataModule):
         return storage.redact(", ".join(data.roots)) or "the built-in robot world"
     return type(data).__name__
+
+
+def with_overlays_as_options(configs: list[str], overrides: Mapping[str, Any]) -> tuple[list[str], dict[str, Any]]:
+    """Configs such as `buckets`, which name neither a model nor a folder, change a run's data and do not replace it."""
+    changes: dict[str, Any] = {}
+    for config in (yaml.safe_load(read_config(source)[0]) for source in configs):
+        data = config.get("data") if isinstance(config, dict) and len(config) == 1 else None
+        if not isinstance(data, dict) or data.keys() & {"root", "class_path", "init_args"}:
+            return configs, dict(overrides)
+        changes |= {f"data.{name}": value for name, value in data.items()}
+    return [], changes | dict(overrides)
+
+
+def _val_root_inside(root: str | None, run: Contender | None) -> str | None:
+    """A validation folder that lay inside the run's data has moved with it."""
+    roots, val_roots = (run.folders(option) if run else [] for option in ("data.root", "data.val_root"))
+    if not (root and roots and val_roots and val_roots[0].startswith(f"{roots[0]}/")):
+        return None
+    moved = storage.join(root, val_roots[0].removeprefix(f"{roots[0]}/"))
+    return moved if storage.list_names(moved) else None
 
 
 def _may_have_read(run: Contender, data: Any) -> bool:
@@ -121,7 +150,7 @@ def _may_have_read(run: Contender, data: Any) -> bool:
     return any(lies_in(folder, "data.root") and not lies_in(folder, "data.val_root") for folder in scored)
 
 
-def _data_options(run: Contender | None) -> list[str]:
+def _data_options(run: Contender | None, typed: set[str]) -> list[str]:
     """Its config's, or for an export or a checkpoint that has left its run folder, the sizes that it records."""
     if run is None:
         return []
@@ -137,4 +166,7 @@ def _data_options(run: Contender | None) -> list[str]:
     state = run.data_state
     sizes = dict(zip(("num_frames", "height", "width"), state.get("clip_size", ()), strict=False))
     sizes |= {name: state[name] for name in ("fps", "text_length") if state.get(name)}
+    if (buckets := Bucket.among(state.get("buckets", ()))) and typed.isdisjoint(_OF_THE_SIZE):
+        sizes["buckets"] = sorted({f"{each.width}x{each.height}" for each in buckets})
+        sizes["bucket_frames"] = sorted({each.frames for each in buckets} - {1}) or [1]
     return [as_option(f"data.{name}", value) for name, value in sizes.items()]

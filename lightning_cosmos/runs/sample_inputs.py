@@ -1,6 +1,5 @@
 """The files that a sample starts from: a picture or a clip, embeddings and extra inputs."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from math import prod
@@ -22,7 +21,7 @@ from lightning_cosmos.modules import DiffusionModule
 
 def trained_size_like(source: str, names: Sequence[str], usual: Sequence[int] | None) -> dict[str, int]:
     """The size of the bucket of clips that crops the file least, so that an upright picture stays upright."""
-    buckets = [Bucket.named(name) for name in names if re.fullmatch(r"\d+x\d+x\d+", str(name))]
+    buckets = Bucket.among(names)
     if not (usual and (sizes := [each for each in buckets if each.frames > 1]) and storage.exists(source)):
         return {}
     with _naming(source):

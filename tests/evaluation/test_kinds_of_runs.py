@@ -82,6 +82,36 @@ def test_runs_of_the_first_release(tmp_path, monkeypatch):
     assert edm["against"][1]["val_loss"]["verdict"] == "not comparable" and len(edm["notes"]) == 0
 
 
+def test_a_run_of_the_first_release_is_not_credited_with_another_split(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "copy"))
+    assert evaluate_runs("edm", samples=0)[0]["notes"] == []
+    (note,) = evaluate_runs("edm", overrides={"data.val_fraction": 0.9}, samples=0)[0]["notes"]
+    assert note.startswith("edm ") and "For scores on unseen data" in note
+
+
+def test_the_base_is_found_from_another_folder(tmp_path, monkeypatch, clips):
+    write_pipeline(tmp_path / "models/base")  # spelt like a Hugging Face id
+    monkeypatch.chdir(tmp_path)
+    settings = {"data": {"num_frames": 5, "val_fraction": 0.1}, "model": {"lora.rank": 2}, "trainer": {"max_steps": 1}}
+    flags = [*post_training.flags("models/base", clips, **settings), "--preview=null"]
+    post_training.fit("runs/first", flags)
+    post_training.fit("runs/second", [*flags, "--model.init_from=runs/first", "--model.init_from_ema=true"])
+    monkeypatch.chdir(tmp_path / "runs")
+    base, second, first = evaluate_runs("second", "first", base=True, samples=0, noise_levels=1)
+    assert base["val_loss"] == pytest.approx(first["val_loss"], rel=1e-6) != second["val_loss"]
+
+
+def test_a_validation_folder_moves_with_the_data_that_holds_it(tmp_path, clips):
+    root = shutil.copytree(clips, tmp_path / "clips")
+    (root / "val").mkdir()
+    for file in sorted(root.glob("bike*"))[:4]:
+        file.rename(root / "val" / file.name)
+    fit(tmp_path / "run", {"data.root": root, "data.val_root": root / "val", "trainer.max_steps": 1, "preview": None})
+    (before,) = evaluate_runs(tmp_path / "run", samples=0)
+    (after,) = evaluate_runs(tmp_path / "run", overrides={"data.root": root.rename(tmp_path / "moved")}, samples=0)
+    assert after["by_file"] == before["by_file"] and (after["files"], after["notes"]) == (2, [])
+
+
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory, dino):
     """Options that validate on clips of three shapes and lengths and an image, and a run of one rank with them."""
@@ -106,6 +136,22 @@ def test_each_clip_is_generated_at_its_buckets_size(mixed, dino, tmp_path):
             frames = list(container.decode(video=0))
         shapes.append((len(frames), np.sign(frames[0].width - frames[0].height)))
     assert shapes[::2] == shapes[1::2] and sorted(shapes[::2]) == [(1, 1), (2, -1), (3, 0), (3, 1), (3, 1)]
+
+
+def test_a_checkpoint_outside_its_run_keeps_its_buckets(mixed, tmp_path):
+    changes, run = mixed
+    lone = shutil.copy(run / "checkpoints/iter_000000001.ckpt", tmp_path / "lone.ckpt")
+    (result,) = evaluate_runs(lone, overrides={"data.root": changes["data.root"]}, samples=0)
+    assert result["val_loss"] == pytest.approx(column(run, "val/loss")[1], rel=1e-5) and result["files"] == 5
+
+
+def test_the_buckets_overlay_changes_the_data_of_a_run(mixed, tmp_path):
+    changes, _ = mixed
+    fit(tmp_path, changes | {"evaluation": None})
+    options = {"data.buckets": "auto", "data.bucket_frames": "auto"}
+    (plain,), (result,) = evaluate_runs(tmp_path, samples=0), evaluate_runs(tmp_path, config="buckets", samples=0)
+    assert result["by_file"] == evaluate_runs(tmp_path, overrides=options, samples=0)[0]["by_file"]
+    assert (plain["files"], result["files"]) == (4, 5)
 
 
 @pytest.mark.slow

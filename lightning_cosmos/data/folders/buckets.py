@@ -1,8 +1,9 @@
 """Which size and length each file trains at."""
 
 import functools
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -26,6 +27,11 @@ class Bucket(NamedTuple):
     @classmethod
     def named(cls, name: str) -> "Bucket":
         return cls(*map(int, name.split("x")))
+
+    @classmethod
+    def among(cls, names: Iterable[object]) -> list["Bucket"]:
+        """Of a checkpoint's names for its stream's buckets, those that are sizes."""
+        return [cls.named(str(name)) for name in names if re.fullmatch(r"\d+x\d+x\d+", str(name))]
 
 
 def cropped(entry: Entry, width: int, height: int) -> float:
