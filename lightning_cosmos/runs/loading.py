@@ -102,6 +102,9 @@ def move_encoders(arguments: dict[str, Any], checkpoint: dict[str, Any], pretrai
         settings = (arguments.get(name) or {}).get("init_args", {})
         if settings.get("source") and _has_moved(settings["source"], checkpoint.get(SOURCE_KEY)):
             settings["source"] = os.fspath(pretrained or "")
+        for part in ("adapter", "vocabularies"):  # Anima's
+            if isinstance(settings.get(part), str) and _has_moved(settings[part]):
+                settings[part] = os.fspath(pretrained or "")
 
 
 def rebuilt(kind: Any, arguments: dict[str, Any], lost: Sequence[str], given: dict[str, Any], is_stand_in: bool) -> Any:

@@ -183,6 +183,15 @@ def test_an_export_of_a_run_keeps_the_stage_of_its_base(trained, tmp_path, sampl
     assert released_module(tmp_path / "exported", pipeline=base).objective.sampler == "shift"
 
 
+def test_the_text_adapter_of_a_whole_fine_tune_moves_with_its_base(trained, tmp_path):
+    anima = trained("Anima")
+    cosmos("export", anima.base, file := tmp_path / "anima.pt")
+    changes = [f"--model.{part}.source={anima.base}" for part in ("tokenizer", "text_encoder")]
+    changes += [f"--model.pretrained={file}", "--model.lora=null", "--data.cache=null", "--preview=null"]
+    before = sampled(run := fit(tmp_path / "run", anima.flags(*changes)))
+    assert np.array_equal(sampled(run, f"--pretrained={file.rename(tmp_path / 'moved.pt')}"), before)
+
+
 def test_a_picture_does_not_go_on(trained, capsys):
     assert "leave --frames and --then out" in refusal(capsys, "sample", trained("Anima").run, "--frames=9")
 
