@@ -12,6 +12,7 @@ from lightning_cosmos.errors import listed, log, require
 from lightning_cosmos.modules.policy.description import POLICY_KEY
 from lightning_cosmos.modules.policy.files import MODEL_FILE, prefix_beside
 from lightning_cosmos.networks import lora_files
+from lightning_cosmos.networks.sources import WEIGHT_FILES
 from lightning_cosmos.networks.weight_files import DIFFUSERS_STEM, EXTRA_FILE, LORA_FILE, write_safetensors
 from lightning_cosmos.runs import export_weights
 from lightning_cosmos.runs.export_weights import ExportWeights
@@ -143,6 +144,11 @@ def _warn_of_gaps(weights: ExportWeights, layout: str) -> None:
         log.warning(
             "this export leaves out the frozen weights that the adapters were trained on, and the run names no "
             "`pretrained` model that holds them. --format diffusers or nvidia writes all weights."
+        )
+    if layout == "diffusers" and (weights.text_adapter or "").partition("@")[0].endswith(WEIGHT_FILES):
+        log.warning(
+            f"this export leaves out the text adapter of {storage.redact(weights.text_adapter)}, which may not be that "
+            "of Anima's pipeline. --format nvidia holds it."
         )
     added, kind = sorted(weights.own.keys() - weights.net.state_dict().keys()), type(weights.net).__name__
     if added or weights.is_subclass:

@@ -192,6 +192,14 @@ def test_the_text_adapter_of_a_whole_fine_tune_moves_with_its_base(trained, tmp_
     assert np.array_equal(sampled(run, f"--pretrained={file.rename(tmp_path / 'moved.pt')}"), before)
 
 
+def test_a_diffusers_export_says_that_it_lacks_the_text_adapter_of_a_file(trained, tmp_path, caplog):
+    export_run(trained("Anima").run, tmp_path / "of_the_pipeline")
+    file = export_run(trained("Anima").run, tmp_path / "anima.pt")
+    assert "text adapter" not in caplog.text
+    export_run(file, tmp_path / "of_a_file")
+    assert f"leaves out the text adapter of {file}" in caplog.text
+
+
 def test_a_picture_does_not_go_on(trained, capsys):
     assert "leave --frames and --then out" in refusal(capsys, "sample", trained("Anima").run, "--frames=9")
 
