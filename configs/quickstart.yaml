@@ -20,12 +20,12 @@ model:
       rope_scale: [0.02, 0.02, 0.02] # shorter RoPE wavelengths, for so few patches
   objective:
     class_path: lightning_cosmos.diffusion.RectifiedFlow
-    init_args: {shift: 2.0}
+    init_args: {shift: 5.0, prediction: data}
   text_encoder:
     class_path: lightning_cosmos.networks.HashTextEncoder
     init_args: {dim: 32, max_length: 8}
   conditioning:
-    frame_probabilities: [0.4, 0.3, 0.3]
+    frame_probabilities: [0.8, 0.1, 0.1]
     frame_dropout: 0.0
     text_dropout: 0.1
   optimizer:

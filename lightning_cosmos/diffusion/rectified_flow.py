@@ -14,6 +14,7 @@ _TIMESTEPS = 1000
 _EVEN_RANGES = {"even": (1.0, 0.001), "shift": (0.999, 0.0), "euler": (1.0, 0.0)}  # before the shift
 _KARRAS_RANGE = (200.0, 0.01)  # of sigma / (1 - sigma)
 _DISTILLED_LEVELS = (1.0, 15 / 16, 5 / 6, 5 / 8)
+_LEAST_DIVISOR = 0.15  # at lower noise, dividing by it would blow up small errors in x0
 _Number = TypeVar("_Number", float, Tensor)
 
 
@@ -30,6 +31,8 @@ class RectifiedFlow(SampledObjective):
             does; `karras` spaces them as EDM does, with one more network call; `distilled` makes at most four calls,
             for a model that was trained to; `euler` is Anima's. By default that of `sample_as`, else `even`.
         sampling_shift: The shift in sampling. By default that of `sample_as`, else `shift`.
+        prediction: What the network puts out. With `data` it is x0, and the velocity is computed from that. A small
+            network on raw pixels then learns far sooner, as it need not carry the noise. Released models use `velocity`.
     """
 
     shift: float = 5.0
@@ -38,6 +41,7 @@ class RectifiedFlow(SampledObjective):
     solver: Solver = "unipc"
     sampler: Sampler | None = None
     sampling_shift: float | None = None
+    prediction: Literal["velocity", "data"] = "velocity"
 
     def __post_init__(self) -> None:
         check_choices(self)
@@ -54,7 +58,9 @@ class RectifiedFlow(SampledObjective):
         """The network's prediction for `x`, with the given frames of `latents` put in."""
         if self.conditional_frame_timestep >= 0:
             sigma_BT = sigma_BT.masked_fill(given_BT, self.conditional_frame_timestep / _TIMESTEPS)
-        return net(torch.where(per_frame(given_BT), latents, x), sigma_BT)
+        x = torch.where(per_frame(given_BT), latents, x)
+        output = net(x, sigma_BT)
+        return output if self.prediction == "velocity" else (x - output) / per_frame(sigma_BT).clamp(min=_LEAST_DIVISOR)
 
     def errors(self, net: Net, latents: Tensor, noise: Tensor, sigma_BT: Tensor, given_BT: Tensor) -> dict[str, Tensor]:
         x = torch.lerp(latents, noise, per_frame(sigma_BT))
