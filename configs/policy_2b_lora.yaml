@@ -24,6 +24,7 @@ model:
       init_args: {warm_up_steps: 100}
     compile: true
     activation_checkpointing: auto
+    val_noise_levels: 4
 data:
   class_path: lightning_cosmos.data.EpisodeDataModule
   init_args:
@@ -32,4 +33,6 @@ data:
     width: 224
     batch_size: 4
     num_workers: 8
+    val_seed: 0
+validation: {on_start: true}
 ema: null

@@ -35,6 +35,7 @@ model:
     init_args: {warm_up_steps: 100}
   compile: true
   activation_checkpointing: auto
+  val_noise_levels: 4
 data:
   num_frames: 93
   fps: 16
@@ -42,5 +43,7 @@ data:
   width: 768
   batch_size: 1
   num_workers: 4
-validation: {every_n: 500}
+  val_seed: 0
+validation: {every_n: 500, on_start: true}
+preview: {every_n: 500, on_start: true, num_samples: 1, steps: null, guidance: null, fps: 16}
 checkpoint: {every_n: 500}

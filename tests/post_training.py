@@ -24,6 +24,8 @@ SMALL = {
     "data.clip_stride": 9,
     "data.num_workers": 0,
     "validation.every_n": 4,
+    "validation.on_start": False,
+    "preview": None,
     "checkpoint.every_n": 2,
 }
 

@@ -51,6 +51,7 @@ def main(argv: list[str]) -> None:
     for name in ("num_frames", "height", "width"):
         parser.add_argument(f"--{name}", type=int, help="of a chunk; by default as in training")
     parser.add_argument("--fps", type=float, help="playback rate; by default that of the training clips")
+    parser.add_argument("--zoom", type=int, help="write each pixel so many times as large, to see a tiny model's")
     parser.add_argument("--device", help="by default the GPU, if there is one")
     parser.add_argument("--dtype", help="float32, bfloat16, float16 or float8; by default bfloat16 on a GPU only")
     parser.add_argument("--compile", action=BooleanOptionalAction, help="by default only where it repays its time")

@@ -1,5 +1,6 @@
 """The one training step."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from lightning_cosmos.contracts import Batch
 from lightning_cosmos.diffusion import Conditioning, Objective, RectifiedFlow
 from lightning_cosmos.diffusion.conditioning import CONDITION_DRAWS
 from lightning_cosmos.diffusion.objective import DRAWS, bind
-from lightning_cosmos.errors import require
+from lightning_cosmos.errors import log, require
 from lightning_cosmos.evaluation.keys import LEVEL_COUNT
 from lightning_cosmos.modules.fixed_levels import at_fixed_levels
 from lightning_cosmos.modules.generation import Generation
@@ -82,6 +83,18 @@ class DiffusionModule(Generation):
         )
         if lora is not None:
             lora.attach(self.net, self._network.added_weights() if pretrained else self._network.new_weights)
+
+    def _predict_as(self, prediction: str) -> None:
+        if prediction == getattr(self.objective, "prediction", "velocity"):
+            return
+        if isinstance(self.objective, RectifiedFlow):
+            self.objective = copy.copy(self.objective)  # it may be another module's too
+            self.objective.prediction = prediction  # type: ignore[assignment]
+            log.info(f"These weights predict the {prediction}, so objective.prediction is set to that.")
+        else:
+            log.warning(
+                f"these weights predict the {prediction}. Under {type(self.objective).__name__} they must relearn."
+            )
 
     def init_args(self) -> dict[str, Any]:
         own = {"objective": self.objective, "conditioning": self.conditioning, "cuda_graphs": self.cuda_graphs}

@@ -62,6 +62,7 @@ class StartWeights(CosmosModule):
         file, fingerprint = adapter_file(self.init_from) if self.init_from and not self._resumes() else None, None
         if self.pretrained and (self.lora or not self._resumes()):
             base = self._network.load_released(self.pretrained, self.pretrained_ema, self.pretrained_lora_alpha)
+            self._predict_as(base.prediction)
             fingerprint = base.fingerprint() if self.lora or file else None
             if self.lora:
                 self._base = fingerprint
@@ -104,10 +105,15 @@ class StartWeights(CosmosModule):
         self._base = None
         return {name for name in self.state_dict() if is_adapter(name)}
 
+    def _predict_as(self, prediction: str) -> None:
+        """Take the network's output for what the weights that are being loaded have learnt to put out."""
+
     def _follow(self, checkpoint: Mapping[str, Any]) -> None:
         """A checkpoint's weights mean what they did only under the settings that they were trained with."""
         parts = stored_parts(checkpoint)
         self._network.follow(_arguments(parts.get("net")))
+        if prediction := stored_prediction(checkpoint):
+            self._predict_as(prediction)
         self._stored_lora, lora = None, _arguments(parts.get("lora"))
         if self.lora and "rank" in lora:
             self._stored_lora = replace(self.lora, alpha=lora.get("alpha"))
@@ -165,6 +171,12 @@ def stored_parts(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """The network and its adapters as config. 0.1 kept them only among the hyperparameters."""
     stored = checkpoint.get("hyper_parameters", {})
     return checkpoint.get(EXPORT_KEY) or {name: stored.get(name) for name in ("net", "lora", "pretrained_ema")}
+
+
+def stored_prediction(checkpoint: Mapping[str, Any]) -> str | None:
+    """None if the checkpoint does not record its objective."""
+    objective = checkpoint.get("hyper_parameters", {}).get("objective")
+    return _arguments(objective).get("prediction", "velocity") if objective else None
 
 
 def _arguments(part: Any) -> Mapping[str, Any]:

@@ -25,6 +25,7 @@ class Pretrained(NamedTuple):
     name_in_file: Callable[[str], str] = str
     widened: Collection[str] = ()  # padded with zeros, for inputs that the release lacks
     release: str | None = None  # the model that the shapes are of, if the files do not record their settings
+    prediction: str = "velocity"  # as in `RectifiedFlow`
 
     def merged(self, lora_alpha: float | None, source: str) -> "Pretrained":
         """With any LoRA adapters among the weights added to their layers."""
@@ -48,6 +49,7 @@ class Network(Recorded, nn.Module):
     init_seed = 0  # rank 0's reaches all ranks before `reset_parameters` fills weights on the meta device
     new_weights: Collection[str] = ()  # that the released files which it has loaded lack, wholly or in part
     reads_slots = False  # a policy then tells it what each frame holds, in the argument `slots`
+    prediction = "velocity"  # what an export records that its weights put out
     block_runner: Any = None  # lent by `FastPath` for a training step, or by `SamplingPath`
     _shortcuts = NO_SHORTCUTS
 

@@ -1,4 +1,4 @@
-"""Values that were wrong in 0.1's shipped configs. A run that started with them resumes with them."""
+"""Values that 0.1's shipped configs had, and today's do not. A run that started with them resumes with them."""
 
 import math
 from collections.abc import Sequence
@@ -12,14 +12,26 @@ from lightning_cosmos.runs.configs import read_config, shipped_configs
 from lightning_cosmos.runs.folder import flatten, stored_config
 
 _FRAME_RATE = {"data.fps": None}
-_SAMPLING = {"model.objective.sample_as": None}  # 0.1 had no such option
+# 0.1 had no such options, and behaved so.
+_SAMPLING = {"model.objective.sample_as": None}
+_VALIDATION = {"model.val_noise_levels": None, "data.val_seed": None}
+_PREDICTION = {"model.objective.prediction": "velocity"}
 _NOISE = {"p_mean": math.log(4), "p_std": 1.2, "sigma_min": 0.01, "sigma_max": 200.0}
-_PREDICT2 = {f"model.objective.{name}": value for name, value in _NOISE.items()} | _FRAME_RATE | _SAMPLING
+_FINE_TUNING = _FRAME_RATE | _SAMPLING | _VALIDATION
+_PREDICT2 = {f"model.objective.{name}": value for name, value in _NOISE.items()} | _FINE_TUNING
+_QUICKSTART = {
+    "model.objective.shift": 2.0,
+    "model.conditioning.frame_probabilities": [0.4, 0.3, 0.3],
+    "model.scheduler.cycle_lengths": 10**13,
+    "model.scheduler.f_min": 1.0,
+    "data.image_fraction": 0.2,
+}
 _EARLIER: dict[str, dict[str, Any]] = {
     "predict2_2b_lora": _PREDICT2,
     "predict2_2b_full": _PREDICT2,
     "predict2_14b_fsdp": _PREDICT2,
-    "predict2_5_2b_lora": _FRAME_RATE | _SAMPLING | {"model.text_encoder": None},
+    "predict2_5_2b_lora": _FINE_TUNING | {"model.text_encoder": None},
+    "quickstart": _QUICKSTART | _PREDICTION,
 }
 
 
@@ -30,7 +42,7 @@ def with_values_kept(args: Sequence[str], run: str) -> list[str] | None:
     stored = flatten(stored_config(run) or {}) if places and run else {}
     if not stored:
         return None
-    stored = _SAMPLING | stored
+    stored = _SAMPLING | _VALIDATION | (_PREDICTION if "model.objective.shift" in stored else {}) | stored
     last = max(places)
     typed = {arg.partition("=")[0].removeprefix("--").replace("init_args.", "") for arg in args[last + 1 :]}
     kept = {k: v for k, v in _EARLIER[places[last]].items() if stored.get(k, ...) == v and k not in typed}

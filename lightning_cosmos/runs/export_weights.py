@@ -16,7 +16,14 @@ from lightning_cosmos.errors import InputError, require
 from lightning_cosmos.modules.diffusion import DiffusionModule
 from lightning_cosmos.modules.policy.description import POLICY_KEY
 from lightning_cosmos.modules.policy.files import open_policy
-from lightning_cosmos.modules.start_weights import BASE_KEY, SOURCE_KEY, TRAINED_KEY, check_base, stored_parts
+from lightning_cosmos.modules.start_weights import (
+    BASE_KEY,
+    SOURCE_KEY,
+    TRAINED_KEY,
+    check_base,
+    stored_parts,
+    stored_prediction,
+)
 from lightning_cosmos.networks import AnimaTextEncoder, CosmosDiT, LoRA, Network, lora_files, sources
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.networks.network import Pretrained
@@ -99,6 +106,7 @@ class ExportWeights:
 def of_a_model(source: str) -> ExportWeights:
     net = CosmosDiT.from_pretrained(source, meta_init=True)
     base = net.open_weights(source, None).merged(None, source)
+    net.prediction = base.prediction
     net.check_settings()
     net.check_weights(base.weights, source, base.name_in_file)
     release = recognise(net, source)
@@ -114,6 +122,7 @@ def of_a_run(checkpoint: dict[str, Any], ema: bool, pretrained: storage.Location
     with torch.device("meta"):
         module: Any = instantiate_module(DiffusionModule, parts)
     require(isinstance(module.net, Network), _NO_NETWORK)
+    module.net.prediction = stored_prediction(checkpoint) or "velocity"
     outside = {name: sharding.local_part(weight, None) for name, weight in trained_weights(checkpoint, ema).items()}
     own = {name.removeprefix("net."): outside.pop(name) for name in list(outside) if name.startswith("net.")}
     require(not any(".base_layer." in name for name in own), _HAS_PEFT)

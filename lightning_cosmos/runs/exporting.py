@@ -150,6 +150,10 @@ def _warn_of_gaps(weights: ExportWeights, layout: str) -> None:
             f"this export leaves out the text adapter of {storage.redact(weights.text_adapter)}, which may not be that "
             "of Anima's pipeline. --format nvidia holds it."
         )
+    if weights.net.prediction != "velocity":
+        log.warning(
+            f"these weights predict the {weights.net.prediction}. Other programs will take it for the velocity."
+        )
     added, kind = sorted(weights.own.keys() - weights.net.state_dict().keys()), type(weights.net).__name__
     if added or weights.is_subclass:
         unused = f", and will not use {listed(added)}" if added else ""

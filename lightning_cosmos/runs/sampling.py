@@ -44,6 +44,7 @@ def sample_run(
     lora: lora_files.Choice = (),
     extra_inputs: str | None = None,
     fps: float | None = None,
+    zoom: int = 1,
     device: str | None = None,
     ema: bool = True,
     pretrained: storage.Location | None = None,
@@ -58,6 +59,7 @@ def sample_run(
     `num_shards=None` take those of torchrun or srun, as the command does.
     """
     require(fps is None or 0.01 <= fps <= 1000, f"--fps is {fps}; use 0.01 to 1000.")
+    require(1 <= zoom <= 64, f"--zoom is {zoom}; use 1 to 64.")
     require(given_frames is None or image or video, "--given_frames needs a --video to take them from.")
     require(not (prompt and prompt_file), "There is both a --prompt and a --prompt_file. Leave one out.")
     videos, suffix = planned_videos(read_prompts(prompt_file) if prompt_file else prompt, seed), chosen_suffix(out)
@@ -79,6 +81,7 @@ def sample_run(
     if source and options.get("height") is None and options.get("width") is None:
         options |= trained_size_like(source, data.get("buckets", ()), module.clip_size)
     size = module.sample_size(*map(options.get, ("num_frames", "height", "width")))
+    require(zoom == 1 or zoom * max(size[1:]) <= 4096, f"--zoom {zoom} gives over 4096 pixels a side. Use less.")
     counts = {n: chunk_count(n, frames, size[0], overlap, module.tokenizer.temporal) for n in lengths}
     _check_kind(module, size[0], "num_frames" in options, source, suffix == ".mp4" and out, max(counts.values()))
     options = module.sampling_options() | {name: value for name, value in options.items() if value is not None}
@@ -107,7 +110,7 @@ def sample_run(
                 _, prompts, own_seed = videos[index]
                 chunks = generate_chunks(module, [texts[each] for each in prompts], seed=own_seed, **options)
                 comment = as_comment({"prompts": [] if embedding else prompts, "seed": own_seed, **record}, suffix)
-                write_media(_as_arrays(chunks, counts[len(prompts)]), names[index], fps, comment)
+                write_media(_as_arrays(chunks, counts[len(prompts)], zoom), names[index], fps, comment)
                 log.info(f"Wrote {storage.redact(os.fspath(names[index]))}")
     return names[0] if is_one else [names[index] for index in share]
 
@@ -182,8 +185,8 @@ def _embedded(
             texts.clear()
 
 
-def _as_arrays(chunks: Iterator[Tensor], count: int) -> Iterator[np.ndarray]:
+def _as_arrays(chunks: Iterator[Tensor], count: int, zoom: int) -> Iterator[np.ndarray]:
     for number in range(1, count + 1):
         if count > 1:
             log.info(f"Chunk {number} of {count}")
-        yield next(chunks)[0].permute(1, 2, 3, 0).cpu().numpy()
+        yield next(chunks)[0].permute(1, 2, 3, 0).cpu().numpy().repeat(zoom, 1).repeat(zoom, 2)

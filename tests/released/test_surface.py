@@ -24,8 +24,21 @@ CORRECTED = {
     "predict2_14b_fsdp": PREDICT2,
     "predict2_5_2b_lora": FRAME_RATE | {"model.init_args.text_encoder": "is gone"},  # it was null, and is a class
 }
+# A recipe that learns sooner, for the same network and data.
+QUICKSTART = {
+    "model.init_args.objective.init_args.shift": 5.0,
+    "model.init_args.conditioning.init_args.frame_probabilities": [0.8, 0.1, 0.1],
+    "model.init_args.scheduler.init_args.cycle_lengths": 1500,
+    "model.init_args.scheduler.init_args.f_min": 0.1,
+    "data.init_args.image_fraction": 0.05,
+}
 # Values that change the speed and the memory, and no result.
 FASTER = dict.fromkeys(CORRECTED, {"model.init_args.activation_checkpointing": "auto"})
+# New options, at the values with which a released run goes on as it did.
+NEW = dict.fromkeys(
+    CORRECTED, {"--model.objective.sample_as=null", "--model.val_noise_levels=null", "--data.val_seed=null"}
+)
+CORRECTED["quickstart"], NEW["quickstart"] = QUICKSTART, {"--model.objective.prediction=velocity"}
 
 
 def assert_takes_the_old_calls(old, new):
@@ -77,5 +90,5 @@ def test_a_run_that_started_with_a_corrected_config_keeps_its_values(name, tmp_p
     shutil.copytree(Path(__file__).parent / "3560f29/lora/checkpoints", tmp_path / "checkpoints")
     kept = [f"--{key}={json.dumps(old[key])}" for key in (key.replace("init_args.", "") for key in CORRECTED[name])]
     first, *between, last = with_values_kept(args, str(tmp_path))
-    assert (first, last) == tuple(args) and set(between) == {*kept, "--model.objective.sample_as=null"}
+    assert (first, last) == tuple(args) and set(between) == {*kept, *NEW[name]}
     assert "--data.fps=null" not in (with_values_kept([*args, "--data.fps", "24"], str(tmp_path)) or [])

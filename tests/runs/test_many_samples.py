@@ -263,3 +263,10 @@ def test_refusals(run, tmp_path, capsys, options, message):
     write_image(tmp_path / "in.png")
     assert message in refusal(capsys, "sample", run, *options)
     assert os.listdir() == ["in.png"]
+
+
+def test_zoom_repeats_each_pixel(run, capsys):
+    for zoom in (1, 3):
+        cosmos("sample", run, "--steps=1", f"--zoom={zoom}", f"--out={zoom}.png")
+    assert np.array_equal(pixels("3.png"), np.kron(pixels("1.png"), np.ones((3, 3, 1), np.uint8)))
+    assert "--zoom is 0" in refusal(capsys, "sample", run, "--zoom=0")

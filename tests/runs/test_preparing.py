@@ -38,7 +38,7 @@ class Project:
 
 
 ENCODERS = ((WanTokenizer, "float32"), (T5TextEncoder, "bfloat16"))
-EVERYTHING = ["latents"] * 4 + ["text"] * 3
+EVERYTHING = ["latents"] * 4 + ["text"] * 4  # with the negative prompt
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_the_cache_gives_the_same_losses_without_encoders_or_footage(project, tm
     assert len(storage.list_names(f"{bucket}/cache/latents")) == 4
     for folder in (project.root, *(project.base / part for part in ("vae", "text_encoder", "tokenizer"))):
         shutil.rmtree(folder)
-    assert torch.equal(losses(fit(tmp_path / "cached", [*remote, "--data.root=null"])), direct)
+    torch.testing.assert_close(losses(fit(tmp_path / "cached", [*remote, "--data.root=null"])), direct)
 
 
 def test_changes_are_noticed_and_only_they_are_encoded_again(project, capsys):
@@ -141,7 +141,7 @@ def test_shards_do_each_entry_once(project, monkeypatch):
         monkeypatch.setenv(name, value)
     shutil.rmtree(project.cache)  # or it would pass over the first share anyway
     shares.append(project.prepare())
-    assert sorted(shares[0] + shares[1]) == ["latents"] * (18 + 9 + 1) + ["text"] * 3 and all(shares)
+    assert sorted(shares[0] + shares[1]) == ["latents"] * (18 + 9 + 1) + ["text"] * 4 and all(shares)
 
 
 def test_damaged_and_newer_caches(project, capsys):

@@ -119,13 +119,14 @@ def previews(run):
 def test_a_signal_cuts_a_preview_short_and_the_next_start_redoes_it(tmp_path, clips, unbroken):
     def on_forward(*_):
         if trainer.global_step == 6 and trainer.training and not model.training:
-            calls.append(os.kill(os.getpid(), signal.SIGTERM))
+            calls.append(calls or os.kill(os.getpid(), signal.SIGTERM))
 
     calls, (trainer, model, data) = [], build("quickstart", options(tmp_path, settings(clips)))
     model.net.register_forward_hook(on_forward)
     with pytest.raises(SystemExit, match="143"):
         trainer.fit(model, datamodule=data)
-    assert len(calls) == 1 and load_checkpoint(tmp_path)["global_step"] == 6
+    assert len(calls) == 2  # the two branches of one guided step
+    assert load_checkpoint(tmp_path)["global_step"] == 6
     fit(tmp_path, settings(clips))
     assert_same_run(tmp_path, unbroken)
     assert previews(tmp_path) == previews(unbroken)

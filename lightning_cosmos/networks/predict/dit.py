@@ -13,7 +13,7 @@ from lightning_cosmos.kernels.modulation import add_and_modulate
 from lightning_cosmos.networks.fast.eligibility import is_stock
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.networks.network import Network, Pretrained, materialise
-from lightning_cosmos.networks.predict.files import open_pretrained, write_diffusers, write_native
+from lightning_cosmos.networks.predict.files import export_notes, open_pretrained, write_diffusers, write_native
 from lightning_cosmos.networks.predict.layers import AdaLN, Block, TimeEmbedding, rope_table
 from lightning_cosmos.networks.predict.layouts import same_setting
 from lightning_cosmos.networks.predict.new_parts import INPUT_WEIGHT, last_layers, widen
@@ -165,7 +165,8 @@ class CosmosDiT(Network):
             )
 
     def write_weights(self, weights: dict[str, Tensor], format: str, place: str) -> None:
-        (write_diffusers if format == "diffusers" else write_native)(weights, self.config, place, self.release)
+        write = write_diffusers if format == "diffusers" else write_native
+        write(weights, self.config, place, export_notes(self.release, self.prediction))
 
     def recipe(self) -> dict[str, Any]:
         return self.export_recipe() if self._class_path == class_path(CosmosDiT) else super().recipe()

@@ -19,6 +19,7 @@ from lightning_cosmos.networks.weight_files import DIFFUSERS_STEM, EXPORT_VERSIO
 
 MAX_SHARD_BYTES = 10 * 10**9
 _RELEASE_KEY = "_cosmos_release"  # in an export's config.json or notes
+_PREDICTION_KEY = "_cosmos_prediction"  # likewise, unless it is the velocity
 _HOLDERS = ("model", "state_dict", "module")  # where other trainers nest a state dict
 
 
@@ -31,17 +32,17 @@ def open_pretrained(
     with explained(InputError, f"Cannot read the weights in {source}", "Download them again."):
         if not path.is_dir() and not (path.name.startswith(DIFFUSERS_STEM) and path.with_name("config.json").exists()):
             return _read_single_file(path, source, ema, given)
-        architecture, weights = _read_diffusers(path, source, sizes_only)
-    for name, stated in architecture.items():
+        found = _read_diffusers(path, source, sizes_only)
+    for name, stated in found.architecture.items():
         chosen = given.get(name, stated)
         require(
             name == "in_channels" or layouts.same_setting(chosen, stated),
             f"{name} is {chosen} here and {stated} in {source}. Leave it, or `net`, out to use the source's.",
         )
-    return Pretrained(architecture, weights)
+    return found
 
 
-def _read_diffusers(path: Path, source: str, sizes_only: bool) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _read_diffusers(path: Path, source: str, sizes_only: bool) -> Pretrained:
     """`path` is the folder, or the weight file to take from it."""
     folder = path if path.is_dir() else path.parent
     has_adapters = any((folder / name).exists() for name in (weight_files.LORA_FILE, "adapter_config.json"))
@@ -53,12 +54,21 @@ def _read_diffusers(path: Path, source: str, sizes_only: bool) -> tuple[dict[str
     )
     config = json.loads((folder / "config.json").read_bytes())
     weight_files.check_version(config.get(EXPORT_VERSION_KEY), source)
-    architecture = layouts.from_diffusers_config(config, source)
+    found = Pretrained(layouts.from_diffusers_config(config, source), {}, prediction=_recorded_prediction(config))
     files = weight_files.shard_files(weight_files.main_file(path)[0] if path.is_dir() else path)
     if sizes_only:  # comparing the checksums would read every byte
-        return architecture, {}
+        return found
     weights = {name: tensor for file in files for name, tensor in weight_files.read_weights(file)[0].items()}
-    return architecture, state_dicts.unwrapped(weights, source)
+    return found._replace(weights=state_dicts.unwrapped(weights, source))
+
+
+def _recorded_prediction(notes: Mapping[str, Any]) -> str:
+    return notes.get(_PREDICTION_KEY, "velocity")
+
+
+def export_notes(release: str | None, prediction: str) -> dict[str, str]:
+    notes = {_RELEASE_KEY: release} if release else {}
+    return notes | ({} if prediction == "velocity" else {_PREDICTION_KEY: prediction})
 
 
 def _only_adapters(source: str) -> str:
@@ -123,11 +133,11 @@ def _read_single_file(file: Path, source: str, ema: bool | None, given: Mapping[
     release = releases.ANIMA if len(own) < len(state) else releases.identify(found)
     if release and not recorded:
         return Pretrained({**found, "rope_scale": release.rope_scale}, weights, name_in_file, release=release.name)
-    return Pretrained({**found, **recorded}, weights, name_in_file)
+    return Pretrained({**found, **recorded}, weights, name_in_file, prediction=_recorded_prediction(notes))
 
 
 def write_diffusers(
-    weights: Mapping[str, Tensor], architecture: Mapping[str, Any], folder: str, release: str | None = None
+    weights: Mapping[str, Tensor], architecture: Mapping[str, Any], folder: str, notes: Mapping[str, str] | None = None
 ) -> None:
     shards: list[dict[str, Tensor]] = [{}]
     for name, tensor in weights.items():
@@ -144,15 +154,14 @@ def write_diffusers(
         storage.write_bytes(
             storage.join(folder, f"{DIFFUSERS_STEM}.safetensors.index.json"), json.dumps(index).encode()
         )
-    config = {**layouts.to_diffusers_config(architecture), EXPORT_VERSION_KEY: EXPORT_VERSION}
-    config |= {_RELEASE_KEY: release} if release else {}
+    config = {**layouts.to_diffusers_config(architecture), EXPORT_VERSION_KEY: EXPORT_VERSION, **(notes or {})}
     storage.write_bytes(storage.join(folder, "config.json"), json.dumps(config, indent=2).encode())
 
 
 def write_native(
-    weights: Mapping[str, Tensor], architecture: Mapping[str, Any], file: str, release: str | None = None
+    weights: Mapping[str, Tensor], architecture: Mapping[str, Any], file: str, notes: Mapping[str, str] | None = None
 ) -> None:
     state = {layouts.native_name(name): tensor for name, tensor in weights.items()}
     state |= layouts.native_rope_buffers(architecture)
-    notes = {"architecture": dict(architecture), **({_RELEASE_KEY: release} if release else {})}
-    weight_files.write_torch({f"net.{name}": t for name, t in state.items()}, file, **notes)
+    recorded = {"architecture": dict(architecture), **(notes or {})}
+    weight_files.write_torch({f"net.{name}": t for name, t in state.items()}, file, **recorded)
