@@ -2,7 +2,7 @@
 trainer:
   default_root_dir: runs/quickstart
   accelerator: cpu
-  max_steps: 1500
+  max_steps: 1200
   log_every_n_steps: 50
 model:
   net:
@@ -20,7 +20,7 @@ model:
       rope_scale: [0.02, 0.02, 0.02] # shorter RoPE wavelengths, for so few patches
   objective:
     class_path: lightning_cosmos.diffusion.RectifiedFlow
-    init_args: {shift: 5.0, prediction: data}
+    init_args: {shift: 6.0, prediction: data}
   text_encoder:
     class_path: lightning_cosmos.networks.HashTextEncoder
     init_args: {dim: 32, max_length: 8}
@@ -29,11 +29,11 @@ model:
     frame_dropout: 0.0
     text_dropout: 0.1
   optimizer:
-    class_path: torch.optim.AdamW
-    init_args: {lr: 3.0e-3, betas: [0.9, 0.99], weight_decay: 0.01}
+    class_path: lightning_cosmos.modules.Muon
+    init_args: {lr: 1.0e-2, betas: [0.9, 0.99], weight_decay: 0.01}
   scheduler:
     class_path: lightning_cosmos.modules.LambdaLinear
-    init_args: {warm_up_steps: 30, f_start: 0.03}
+    init_args: {warm_up_steps: 30, f_start: 0.03, cycle_lengths: 1200, f_min: 0.1}
 data:
   demo_files: 400 # used when there is no root
   num_frames: 4

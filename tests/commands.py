@@ -20,6 +20,13 @@ from lightning_cosmos.networks import CosmosDiT
 
 REPOSITORY = Path(__file__).parent.parent
 SMALL = {
+    # As the released models train.
+    "model.optimizer": "torch.optim.AdamW",
+    "model.optimizer.lr": 0.003,
+    "model.objective.prediction": "velocity",
+    "model.objective.shift": 2.0,
+    "model.conditioning.frame_probabilities": [0.4, 0.3, 0.3],
+    "model.scheduler.f_min": 1.0,
     "model.net.num_layers": 2,
     "model.net.num_attention_heads": 2,
     "model.net.attention_head_dim": 12,

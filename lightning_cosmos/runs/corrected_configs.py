@@ -24,7 +24,9 @@ _QUICKSTART = {
     "model.conditioning.frame_probabilities": [0.4, 0.3, 0.3],
     "model.scheduler.cycle_lengths": 10**13,
     "model.scheduler.f_min": 1.0,
-    "data.image_fraction": 0.2,
+    "model.optimizer.class_path": "torch.optim.AdamW",
+    "model.optimizer.lr": 0.003,
+    "trainer.max_steps": 1500,
 }
 _EARLIER: dict[str, dict[str, Any]] = {
     "predict2_2b_lora": _PREDICT2,

@@ -26,14 +26,17 @@ CORRECTED = {
 }
 # A recipe that learns sooner, for the same network and data.
 QUICKSTART = {
-    "model.init_args.objective.init_args.shift": 5.0,
+    "model.init_args.objective.init_args.shift": 6.0,
     "model.init_args.conditioning.init_args.frame_probabilities": [0.8, 0.1, 0.1],
-    "model.init_args.scheduler.init_args.cycle_lengths": 1500,
+    "model.init_args.scheduler.init_args.cycle_lengths": 1200,
     "model.init_args.scheduler.init_args.f_min": 0.1,
-    "data.init_args.image_fraction": 0.05,
+    "model.init_args.optimizer.class_path": "lightning_cosmos.modules.Muon",
+    "model.init_args.optimizer.init_args.lr": 0.01,
+    "trainer.max_steps": 1200,
 }
-# Values that change the speed and the memory, and no result.
-FASTER = dict.fromkeys(CORRECTED, {"model.init_args.activation_checkpointing": "auto"})
+FROM_THE_START = {"validation.init_args.on_start": True, "preview": "is gone"}  # it was null, and is a class
+# Values that change the speed, the memory or what is shown, and no result.
+FASTER = dict.fromkeys(CORRECTED, {"model.init_args.activation_checkpointing": "auto"} | FROM_THE_START)
 # New options, at the values with which a released run goes on as it did.
 NEW = dict.fromkeys(
     CORRECTED, {"--model.objective.sample_as=null", "--model.val_noise_levels=null", "--data.val_seed=null"}
