@@ -20,6 +20,10 @@ STORE_SECONDS = 30.0
 _OF_THE_MODEL = ("class_path", "net", "lora", "pretrained", "pretrained_ema", "init_from", "init_from_ema")
 _SETTLED = ["seed_everything", "ckpt_path", "data.seed", "data.class_path"]
 _SETTLED += [f"model.{name}" for name in (*_OF_THE_MODEL, "optimizer.class_path", "optimizer.amsgrad")]
+_ADDED = {
+    "model.objective.prediction": "velocity",
+    "model.tokenizer.memory_gib": 6.0,
+}  # defaults that 0.1 did not store
 
 
 def stored_config(folder: str) -> dict[str, Any] | None:
@@ -48,6 +52,7 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def changes(earlier: Mapping[str, Any], present: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     before, now = flatten(earlier), flatten(present)
     before |= {key: False for key in now if key not in before and now[key] is False}  # a later release's switch
+    before |= {key: value for key, value in _ADDED.items() if key in now and key not in before}
     return {key: (before.get(key), now.get(key)) for key in {**before, **now} if before.get(key) != now.get(key)}
 
 

@@ -23,6 +23,21 @@ VERSION_1, RELEASE = Path(__file__).parent / "version_1", Path(__file__).parent 
 EXPECTED = json.loads((VERSION_1 / "expected.json").read_text())
 CURVES = json.loads((RELEASE / "curves.json").read_text())
 OUTPUTS = load_file(RELEASE / "outputs.safetensors")
+# A new run gets the quickstart's recipe of then only by asking for it. A run that it started keeps it by itself.
+RELEASED_RECIPE = [
+    "--model.optimizer=torch.optim.AdamW",
+    "--model.objective.prediction=velocity",
+    "--model.objective.shift=2",
+    "--model.conditioning.frame_probabilities=[0.4,0.3,0.3]",
+    "--model.scheduler.f_min=1",
+]
+
+
+def new_run(name, *more):
+    config, *own = options(name)
+    cosmos(
+        "fit", config, *RELEASED_RECIPE, *own, *more, "--trainer.default_root_dir=new", f"--trainer.max_steps={STEPS}"
+    )
 
 
 @pytest.fixture
@@ -41,7 +56,7 @@ def assert_follows_the_curve(run, name):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_new_run_has_the_golden_curve_and_every_metric_key(stored, name):
-    cosmos("fit", *options(name), "--trainer.default_root_dir=new", f"--trainer.max_steps={STEPS}")
+    new_run(name)
     assert_follows_the_curve("new", name)
 
 
@@ -62,7 +77,7 @@ def test_the_cache_is_used_as_it_is(stored):
     cosmos("prepare", *options("edm"))
     assert files() == before
     shutil.rmtree("clips")
-    cosmos("fit", *options("edm"), "--data.root=null", "--trainer.default_root_dir=new", f"--trainer.max_steps={STEPS}")
+    new_run("edm", "--data.root=null")
     assert_follows_the_curve("new", "edm")
 
 

@@ -9,7 +9,7 @@ import pytest
 import yaml
 from jsonargparse import ArgumentParser
 
-from lightning_cosmos.runs.arguments import with_checked_configs
+from lightning_cosmos.runs.arguments import as_option, with_checked_configs
 from lightning_cosmos.runs.corrected_configs import with_values_kept
 from tests.released import surface
 
@@ -91,7 +91,7 @@ def test_a_run_that_started_with_a_corrected_config_keeps_its_values(name, tmp_p
     args = with_checked_configs([f"--config={name}", "--data.height=704"])
     assert with_values_kept(args, str(tmp_path)) is None  # it has trained nothing yet
     shutil.copytree(Path(__file__).parent / "3560f29/lora/checkpoints", tmp_path / "checkpoints")
-    kept = [f"--{key}={json.dumps(old[key])}" for key in (key.replace("init_args.", "") for key in CORRECTED[name])]
+    kept = [as_option(key, old[key]) for key in (key.replace("init_args.", "") for key in CORRECTED[name])]
     first, *between, last = with_values_kept(args, str(tmp_path))
     assert (first, last) == tuple(args) and set(between) == {*kept, *NEW[name]}
     assert "--data.fps=null" not in (with_values_kept([*args, "--data.fps", "24"], str(tmp_path)) or [])
