@@ -32,7 +32,7 @@ class RectifiedFlow(SampledObjective):
             for a model that was trained to; `euler` is Anima's. By default that of `sample_as`, else `even`.
         sampling_shift: The shift in sampling. By default that of `sample_as`, else `shift`.
         prediction: What the network puts out. With `data` it is x0, and the velocity is computed from that. A small
-            network on raw pixels then learns far sooner, as it need not carry the noise. Released models use `velocity`.
+            network on raw pixels then learns far sooner, as it need not carry the noise. No released model does so.
     """
 
     shift: float = 5.0

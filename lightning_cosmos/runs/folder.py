@@ -30,7 +30,7 @@ def stored_config(folder: str) -> dict[str, Any] | None:
     with explained(RunError, f"Cannot read {storage.redact(folder)}", UNKNOWN_RUN):
         try:
             data = storage.within(STORE_SECONDS, lambda: storage.read_bytes(storage.join(folder, CONFIG_FILE)))
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return None
     with suppress(yaml.YAMLError):
         if isinstance(config := yaml.safe_load(data), dict):

@@ -154,7 +154,7 @@ def _shown(place: storage.Location) -> str:
 
 def _check_kind(module: DiffusionModule, length: int, is_chosen: bool, source: Any, mp4: Any, chunks: int) -> None:
     """That the model is asked for what it has learnt: pictures, or clips with or without given frames."""
-    one_frame = "--num_frames is 1" if is_chosen else "this run trained on images only"
+    one_frame = "--num_frames is 1" if is_chosen else "this model trained on images only"
     conditioning = module.conditioning
     if length == 1 and mp4:
         log.warning(f"{one_frame}, so {mp4} will have one frame. End --out in .png for a picture.")

@@ -131,7 +131,7 @@ def test_a_run_on_images_draws_a_picture_and_says_why_it_continues_none(tmp_path
     commands.fit(tmp_path / "run", {"data.root": "photos", "trainer.max_steps": 1, "preview": None})
     cosmos("sample", "run", "--steps=1")
     assert Image.open("sample-0.png").size == (8, 8)
-    assert "this run trained on images only" in refusal(capsys, "sample", "run", "--image=photos/a.png")
+    assert "this model trained on images only" in refusal(capsys, "sample", "run", "--image=photos/a.png")
     cosmos("sample", "run", "--steps=1", "--image=photos/a.png", "--num_frames=3")
     assert len(decode_all("sample-0.mp4")) == 3
     cosmos("sample", "run", "--steps=1", "--out=still.mp4")
