@@ -24,36 +24,41 @@ class Muon(AdamW):
         with torch.enable_grad():
             loss = closure() if closure else None
         with torch.no_grad():
-            gradients = {}
+            gradients: dict[Tensor, Tensor | None] = {}
             for group in self.param_groups:
-                for weight in group["params"]:
-                    if weight.ndim == 2 and weight.grad is not None:
-                        self._move(weight, group)
-                        gradients[weight], weight.grad = weight.grad, None
+                matrices = [weight for weight in group["params"] if weight.ndim == 2 and weight.grad is not None]
+                for shape in dict.fromkeys(weight.shape for weight in matrices):
+                    self._move([weight for weight in matrices if weight.shape == shape], group)
+                for weight in matrices:
+                    gradients[weight], weight.grad = weight.grad, None
             inspect.unwrap(AdamW.step)(self)  # the wrapper would call the step hooks again
             for weight, gradient in gradients.items():
                 weight.grad = gradient
         return loss
 
-    def _move(self, weight: Any, group: dict[str, Any]) -> None:
+    def _move(self, weights: list[Any], group: dict[str, Any]) -> None:
         if getattr(self, "found_inf", None):  # a gradient scaler leaves the skipping to a fused optimizer
             return
-        state, momentum, rate = self.state[weight], group["betas"][0], float(group["lr"])
-        if not state:
+        rate, size = float(group["lr"]), _TYPICAL_STEP * max(weights[0].shape) ** 0.5 * (1 if group["maximize"] else -1)
+        updates = _orthogonalised(torch.stack([self._momentum(weight, group["betas"][0]) for weight in weights]))
+        for weight, update in zip(weights, updates, strict=True):
+            part = sharding.local(weight).mul_(1 - rate * group["weight_decay"])
+            part.add_(sharding.local_part(update, weight), alpha=rate * size)
+
+    def _momentum(self, weight: Any, decay: float) -> Tensor:
+        """Nesterov's, of the whole matrix."""
+        if not (state := self.state[weight]):
             state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight))
         state["step"] += 1
-        ahead = weight.grad.lerp(state["exp_avg"].lerp_(weight.grad, 1 - momentum), momentum)
-        whole = ahead.full_tensor() if sharding.is_dtensor(ahead) else ahead
-        update = sharding.local_part(_orthogonalised(whole), weight)
-        size = _TYPICAL_STEP * max(weight.shape) ** 0.5 * (1 if group["maximize"] else -1)
-        sharding.local(weight).mul_(1 - rate * group["weight_decay"]).add_(update, alpha=rate * size)
+        ahead = weight.grad.lerp(state["exp_avg"].lerp_(weight.grad, 1 - decay), decay)
+        return ahead.full_tensor() if sharding.is_dtensor(ahead) else ahead
 
 
-def _orthogonalised(matrix: Tensor) -> Tensor:
-    if len(matrix) > matrix.shape[1]:
-        return _orthogonalised(matrix.T).T
-    (a, b, c), x = _QUINTIC, matrix / matrix.norm().clamp(min=1e-7)
+def _orthogonalised(matrices_NRC: Tensor) -> Tensor:
+    if matrices_NRC.shape[1] > matrices_NRC.shape[2]:
+        return _orthogonalised(matrices_NRC.mT).mT
+    (a, b, c), x = _QUINTIC, matrices_NRC / matrices_NRC.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     for _ in range(_ITERATIONS):
-        square = x @ x.T
-        x = torch.addmm(x, torch.addmm(square, square, square, beta=b, alpha=c), x, beta=a)
+        square = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(square, square, square, beta=b, alpha=c), x, beta=a)
     return x
