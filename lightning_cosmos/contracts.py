@@ -75,6 +75,11 @@ def data_rank(trainer: Any) -> tuple[int, int]:
     return (shares["rank"], shares["num_replicas"]) if shares else (0, 1)
 
 
+def counts_samples(trainer: Any) -> bool:
+    """True on one of the neighbouring ranks that read the same share."""
+    return trainer.world_size == 1 or trainer.global_rank % (trainer.world_size // data_rank(trainer)[1]) == 0
+
+
 def pad_text(text_LE: Tensor, length: int) -> Tensor:
     """Cut, or padded with zeros. A network finds a text's length by those zeros."""
     return text_LE if len(text_LE) == length else F.pad(text_LE, (0, 0, 0, length - len(text_LE)))

@@ -24,6 +24,7 @@ from lightning_cosmos.evaluation.page import page
 from lightning_cosmos.evaluation.scorecard import Scorecard
 from lightning_cosmos.evaluation.scoring import Pick, Scorer
 from lightning_cosmos.parallel import sharding
+from lightning_cosmos.parallel.context import context_of
 from lightning_cosmos.storage import uploads
 
 
@@ -86,15 +87,18 @@ class Evaluation(Callback):
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._is_on:
-            place = f"{dataloader_idx}.{batch_idx}.{trainer.global_rank}"
-            with isolate_rng(), trainer.precision_plugin.forward_context():
+            place, context = f"{dataloader_idx}.{batch_idx}.{trainer.global_rank}", context_of(trainer)
+            batch = context.first(batch, pl_module.device)
+            with isolate_rng(), trainer.precision_plugin.forward_context(), context.splitting():
                 self.scorer.add_batch(pl_module, batch, outputs, place, may_split=trainer.world_size == 1)
+            if not contracts.counts_samples(trainer):
+                self.scorer.reset()
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._is_on:
             return
         try:
-            with isolate_rng():
+            with isolate_rng(), context_of(trainer).splitting():
                 self._generate(trainer, pl_module)
         except InputError as error:  # a run from a cache may have no decoder, and must not end for that
             if trainer.state.fn != "fit":
@@ -132,8 +136,9 @@ class Evaluation(Callback):
         picks = sorted((pick for share in shares for pick in share), key=lambda pick: pick.order)
         if sharding.fsdp_units(trainer.lightning_module):  # a sharded network needs every rank in every call
             return [(pick, place % ranks.size == ranks.rank) for place, pick in enumerate(picks)]
-        places = range(ranks.rank, len(picks) + -len(picks) % ranks.size, ranks.size)
-        return [(picks[place % len(picks)], place < len(picks)) for place in places]
+        (group, groups), scores = contracts.data_rank(trainer), contracts.counts_samples(trainer)
+        places = range(group, len(picks) + -len(picks) % groups, groups)
+        return [(picks[place % len(picks)], scores and place < len(picks)) for place in places]
 
     def publish(self, trainer: Trainer, card: Scorecard) -> None:
         """Log one evaluation, on every rank."""

@@ -86,12 +86,8 @@ class IterSpeed(PauseAware, WindowedCallback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        size = self.batch_size_fn(batch)
-        self._window.count("samples", size)
-        self._work["samples"] += size
-        for name in self._reported:
-            amount = getattr(pl_module, f"{name}_per_batch")
-            self._work[name] += amount(batch) if callable(amount) else amount
+        if self._counts_samples:
+            self._count(pl_module, batch)
         if self._hits < self.hit_thres and (iteration := trainer.global_step) > self._iteration:
             self._hits += 1
             seconds = self._training_seconds(trainer)
@@ -100,6 +96,14 @@ class IterSpeed(PauseAware, WindowedCallback):
                 log.info(f"Iteration {iteration}: {hits}{_loss_text(trainer, outputs)}, {seconds:.2f} s")
             self._restart_clock(iteration)
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+
+    def _count(self, module: LightningModule, batch: Any) -> None:
+        size = self.batch_size_fn(batch)
+        self._window.count("samples", size)
+        self._work["samples"] += size
+        for name in self._reported:
+            amount = getattr(module, f"{name}_per_batch")
+            self._work[name] += amount(batch) if callable(amount) else amount
 
     def _training_seconds(self, trainer: Trainer) -> float:
         synchronize(trainer)

@@ -100,12 +100,13 @@ class LossRecord(WindowedCallback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        size = self.batch_size_fn(batch)
+        size = self.batch_size_fn(batch) if self._counts_samples else 0
         accumulation = trainer.accumulate_grad_batches  # Lightning has divided `loss`, and only `loss`, by it
-        self._window.count("samples", size)
-        if isinstance(batch, dict):
-            self._window.count("replaced", len(batch.get(contracts.REPLACED, ())))
-        self._add(self._window, pl_module, outputs, batch, size, accumulation)
+        if self._counts_samples:
+            self._window.count("samples", size)
+            if isinstance(batch, dict):
+                self._window.count("replaced", len(batch.get(contracts.REPLACED, ())))
+            self._add(self._window, pl_module, outputs, batch, size, accumulation)
         if self.acc_freq:
             if (loss := contracts.step_loss(outputs)) is not None:
                 self._micro.add("loss", as_scalar(loss), size, accumulation)
@@ -165,7 +166,12 @@ class LossRecord(WindowedCallback):
         dataloader_idx: int = 0,
     ) -> None:
         is_prediction = isinstance(outputs, Tensor) and outputs.numel() > 1
-        if self._leads and not is_prediction and (size := self.batch_size_fn(batch)):
+        if (
+            self._leads
+            and not is_prediction
+            and contracts.counts_samples(trainer)
+            and (size := self.batch_size_fn(batch))
+        ):
             self._add(self._validation, pl_module, outputs, batch, size, 1)
             self._validation.count("spread", self._spread.add(trainer, outputs, batch))
 

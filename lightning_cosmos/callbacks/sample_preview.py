@@ -20,6 +20,7 @@ from lightning_cosmos.callbacks.watchdog import feed_watchdogs
 from lightning_cosmos.errors import UnavailableEncoder, log, require
 from lightning_cosmos.media.writing import encode_media
 from lightning_cosmos.parallel import sharding
+from lightning_cosmos.parallel.context import context_of
 from lightning_cosmos.storage import uploads
 
 _MIN_TILE_PIXELS = 96  # tiny samples are enlarged to be seen
@@ -104,13 +105,14 @@ class SamplePreview(GifTask):
         return _on_one_canvas(clips) if len(clips) > 1 else clips[0], [text for some in captions for text in some]
 
     def _draw_like(self, trainer: Trainer, module: Any, batch: Any) -> tuple[Tensor, list[str]]:
+        batch = context_of(trainer).first(batch, module.device)
         count = min(self.num_samples, contracts.batch_size(batch))
 
         def stop_if_asked(*_: Any) -> None:
             for saver in callbacks_of(trainer, Checkpointer)[-1:]:
                 saver.stop_if_asked(trainer)
 
-        with trainer.precision_plugin.forward_context(), ExitStack() as hooks:
+        with trainer.precision_plugin.forward_context(), context_of(trainer).splitting(), ExitStack() as hooks:
             # Sampling can take minutes, and all ranks make the same calls.
             if isinstance(module, contracts.SamplesInSteps):
                 hooks.enter_context(module.before_each_call(stop_if_asked))

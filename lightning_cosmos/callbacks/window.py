@@ -14,6 +14,7 @@ from torchmetrics import Metric
 
 from lightning_cosmos.callbacks.every_n import EveryN, callbacks_of
 from lightning_cosmos.checkpoints.ranks import Ranks
+from lightning_cosmos.contracts import counts_samples
 
 _STATE_KEY = "cosmos_windows"
 _MAX_UNREAD = 1 << 14  # bounds memory when windows are very long or never close
@@ -154,6 +155,7 @@ class WindowedCallback(EveryN):
     """A periodic callback whose open window survives a checkpoint, on any number of ranks."""
 
     _logs_rows = True
+    _counts_samples = True
 
     def __init__(self, every_n: int | None) -> None:
         super().__init__(every_n, barrier_after_run=False)
@@ -172,6 +174,7 @@ class WindowedCallback(EveryN):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == 0 or trainer.global_step != self._iteration:  # left over from another run
             self._forget()
+        self._counts_samples = counts_samples(trainer)
         super().on_train_start(trainer, pl_module)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

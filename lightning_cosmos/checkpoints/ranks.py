@@ -62,11 +62,15 @@ def host_group(trainer: Trainer) -> Any:
     """A group that talks between hosts, so that using it never waits for a GPU."""
     if trainer.world_size == 1:
         return None
-    # Unlike NCCL, gloo listens where the host name points, and on many machines that is the loopback interface.
-    nccl = os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=").partition(",")[0]
-    if nccl and nccl in dict(socket.if_nameindex()).values():
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", nccl)
+    choose_gloo_interface()
     problem = f"Rank {trainer.global_rank} on {socket.gethostname()} cannot reach the others over gloo, for checkpoints"
     remedy = "Set GLOO_SOCKET_IFNAME on every machine to the network interface that joins them, such as eth0."
     with explained(RunError, problem, remedy, RuntimeError):
         return dist.new_group(backend="gloo", timeout=timedelta(hours=6))
+
+
+def choose_gloo_interface() -> None:
+    """Unlike NCCL, gloo listens where the host name points, and on many machines that is the loopback interface."""
+    nccl = os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=").partition(",")[0]
+    if nccl and nccl in dict(socket.if_nameindex()).values():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", nccl)

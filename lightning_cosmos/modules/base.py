@@ -17,8 +17,9 @@ from lightning_cosmos.checkpoints.io import VerifiedCheckpointIO
 from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.errors import listed, log, require
 from lightning_cosmos.networks.fast.path import FastPath
-from lightning_cosmos.networks.network import blocks_in, materialise
+from lightning_cosmos.networks.network import Network, blocks_in, materialise
 from lightning_cosmos.parallel import FSDP2Strategy, sharding
+from lightning_cosmos.parallel.context import context_of
 from lightning_cosmos.storage.recipes import NotDescribable, Recorded, argument_names, describe
 from lightning_cosmos.storage.redaction import redact
 
@@ -103,6 +104,7 @@ class CosmosModule(Recorded, LightningModule):
             f"{type(strategy).__name__} is not supported. Use one device, `--config ddp`, or `--config fsdp` "
             "(lightning_cosmos.parallel.FSDP2Strategy).",
         )
+        self.check_split(context_of(trainer).size)
         first_time = self._placed_by is None
         device = strategy.root_device if strategy else torch.device("cpu")
         self._fast_path = FastPath(self.compile_blocks, self.activation_checkpointing, self.fp8, self.cuda_graphs)
@@ -117,6 +119,13 @@ class CosmosModule(Recorded, LightningModule):
         if first_time:
             self.init_weights(device)
         self._placed_by = FSDP2Strategy if isinstance(strategy, FSDP2Strategy) else object
+
+    def check_split(self, ranks: int) -> None:
+        """Refuse context parallelism over so many ranks, unless it would share the work."""
+        networks = [part for part in self.modules() if isinstance(part, Network)] if ranks > 1 else []
+        require(networks or ranks == 1, "This model has no Network to split its tokens. Leave context parallelism out.")
+        for network in [each for each in networks if each.heads_to_split()] or networks:
+            network.check_split(ranks)
 
     def _set_memory_format(self) -> None:
         if self.memory_format != "preserve":

@@ -14,6 +14,7 @@ from lightning_cosmos.errors import InputError, require
 from lightning_cosmos.modules.start_weights import StartWeights
 from lightning_cosmos.networks import TextEncoder, Tokenizer
 from lightning_cosmos.networks.encoders.base import PretrainedEncoder
+from lightning_cosmos.parallel.context import splitting_group
 
 
 class ModelInputs(NamedTuple):
@@ -137,8 +138,8 @@ class BatchInputs(StartWeights):
         number = internals.micro_batch(trainer) if trainer and trainer.training else 0
         if trainer and (trainer.evaluating or trainer.sanity_checking):
             number = internals.evaluation_batch(trainer)
-        rank, _ = contracts.data_rank(trainer)
-        return [derive_seed(torch.initial_seed(), *place, number, rank, i) for i in range(count)]
+        (rank, _), seed = contracts.data_rank(trainer), splitting_group().first(torch.initial_seed())
+        return [derive_seed(seed, *place, number, rank, i) for i in range(count)]
 
     def _normals(self, seeds: Sequence[int], count: int) -> Tensor:
         """A row of standard normal numbers for each seed, whatever else is in the batch."""

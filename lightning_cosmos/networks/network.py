@@ -13,6 +13,7 @@ from lightning_cosmos.networks import state_dicts
 from lightning_cosmos.networks.fast.matrices import NO_SHORTCUTS, Shortcuts
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.parallel import sharding
+from lightning_cosmos.parallel.context import UNSPLIT, Split, check_divides, splitting_group
 from lightning_cosmos.storage.recipes import Recorded
 from lightning_cosmos.storage.redaction import redact
 
@@ -73,15 +74,32 @@ class Network(Recorded, nn.Module):
         """The `StackedBlock`s that `forward` hands to `block_runner`, if it does."""
         return nn.ModuleList()
 
-    def run_blocks(self, x: Tensor, *conditions: Tensor) -> Tensor:
-        """The `stacked_blocks` in turn, on the fast path if it is lent."""
+    def heads_to_split(self) -> int:
+        """Self-attention's heads, or the fewer that its keys have, if `forward` uses `split_tokens`; otherwise 0."""
+        return 0
+
+    def check_split(self, ranks: int) -> None:
+        problem = f"{type(self).__name__} cannot split its tokens over ranks, or has blocks of another class."
+        require(heads := self.heads_to_split(), f"{problem} Leave context parallelism out.")
+        check_divides(ranks, heads, f"the {heads} attention heads of {type(self).__name__}")
+
+    def split_tokens(self, rows: int, length: int) -> Split:
+        """This rank's share of a call's tokens, which lie in rows: all of them, outside context parallelism."""
+        if (group := splitting_group()).size == 1:
+            return UNSPLIT
+        self.check_split(group.size)
+        return Split(rows, length, group.rank, group.size, group.number)
+
+    def run_blocks(self, x: Tensor, *conditions: Tensor, split: Split = UNSPLIT) -> Tensor:
+        """The `stacked_blocks` in turn, on the fast path if it is lent. They get `split` if there is one."""
         if torch.is_grad_enabled() and not x.requires_grad:
             x.requires_grad_()  # under LoRA, so that the first block shares the others' compiled graph
         blocks = list(self.stacked_blocks())
+        shortcuts = self._shortcuts if split.ranks == 1 else Shortcuts(twins=self._shortcuts.twins, split=split)
         if (runner := self._runner()) is not None:
-            return runner.run(blocks, x, *conditions, shortcuts=self._shortcuts)
+            return runner.run(blocks, x, *conditions, shortcuts=shortcuts)
         for index, block in enumerate(blocks):
-            x = block(x, *conditions, **self._shortcuts.of_block(index, len(blocks)))
+            x = block(x, *conditions, **shortcuts.of_block(index, len(blocks)))
         return x
 
     def once(self, function: Callable[..., Any], tensor: Tensor, *settings: Any) -> Any:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from lightning_cosmos import _on_first_use
 
 if TYPE_CHECKING:
+    from lightning_cosmos.parallel.context_strategy import ContextParallelStrategy
     from lightning_cosmos.parallel.strategy import FSDP2Strategy
 
-__all__ = ["FSDP2Strategy"]
-__getattr__ = _on_first_use(FSDP2Strategy="parallel.strategy")
+__all__ = ["ContextParallelStrategy", "FSDP2Strategy"]
+__getattr__ = _on_first_use(ContextParallelStrategy="parallel.context_strategy", FSDP2Strategy="parallel.strategy")

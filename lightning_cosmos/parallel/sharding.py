@@ -78,6 +78,12 @@ def fsdp_units(model: nn.Module) -> list[Any]:
     return [m for m in model.modules() if isinstance(m, fsdp.FSDPModule | fsdp.FullyShardedDataParallel)]
 
 
+def own_class(module: nn.Module) -> type:
+    """FSDP2 puts a subclass in its place."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return type(module).__bases__[-1] if fsdp and isinstance(module, fsdp.FSDPModule) else type(module)
+
+
 def reshard(model: nn.Module) -> None:
     """Drop the gathered copies that FSDP2 keeps after a forward pass with no backward."""
     for unit in fsdp_units(model):

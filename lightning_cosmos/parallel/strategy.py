@@ -15,9 +15,10 @@ from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.checkpoints.shards import ShardedTensor, split
 from lightning_cosmos.errors import require
 from lightning_cosmos.parallel import sharding
+from lightning_cosmos.parallel.context_strategy import ContextSize, SharesSamples
 
 
-class FSDP2Strategy(ModelParallelStrategy):
+class FSDP2Strategy(SharesSamples, ModelParallelStrategy):
     """FSDP2 and HSDP, on GPUs or CPUs, with checkpoints that any layout can load, locally or on S3.
 
     A `CosmosModule` shards itself. Another module calls `self.trainer.strategy.shard(self, blocks)` in
@@ -25,6 +26,7 @@ class FSDP2Strategy(ModelParallelStrategy):
 
     Args:
         shard_size: The ranks that share one copy of the model, often a node's GPUs. By default all.
+        context_size: The ranks that share each sample (context parallelism). They count towards `shard_size` too.
         reshard_after_forward: Free a block's gathered weights until its backward pass: less memory, more traffic.
         sync_micro_batches: Reduce gradients after every micro-batch. That is more traffic, but otherwise each rank
             holds whole gradients while it accumulates.
@@ -37,12 +39,14 @@ class FSDP2Strategy(ModelParallelStrategy):
         self,
         shard_size: int | None = None,
         *,
+        context_size: ContextSize = 1,
         reshard_after_forward: bool = True,
         sync_micro_batches: bool = False,
         timeout: timedelta = timedelta(minutes=30),
     ) -> None:
         super().__init__(timeout=timeout)
         self.shard_size = shard_size
+        self.context_size = context_size
         self.reshard_after_forward = reshard_after_forward
         self.sync_micro_batches = sync_micro_batches
         self.checkpoint_io = VerifiedCheckpointIO()
@@ -51,10 +55,6 @@ class FSDP2Strategy(ModelParallelStrategy):
     @property
     def device_mesh(self) -> Any:
         return self._mesh
-
-    @property
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        return {"num_replicas": self.world_size, "rank": self.global_rank}
 
     def setup_environment(self) -> None:
         from torch.distributed.device_mesh import init_device_mesh

@@ -23,6 +23,7 @@ _SETTLED += [f"model.{name}" for name in (*_OF_THE_MODEL, "optimizer.class_path"
 _ADDED = {
     "model.objective.prediction": "velocity",
     "model.tokenizer.memory_gib": 6.0,
+    "trainer.strategy.context_size": 1,
 }  # defaults that 0.1 did not store
 
 

@@ -49,7 +49,7 @@ def validate_run(args: Sequence[str]) -> None:
         require(is_run, f"{run} has no {CONFIG_FILE}. Give a run folder; a checkpoint goes in --ckpt_path.")
         # The stored ckpt_path is where the run started from, and its machines may not be here.
         args = [f"--config={config}", f"--trainer.default_root_dir={run}", "--ckpt_path=null"]
-        args += ["--trainer.devices=1", "--trainer.num_nodes=1", *rest]
+        args += ["--trainer.devices=1", "--trainer.num_nodes=1", "--context_parallel=1", *rest]
     cli = CosmosCLI(args, "validate")
     trainer, model = cli.trainer, cli.model
     folders = trainer.checkpoint_folders()

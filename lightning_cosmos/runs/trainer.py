@@ -10,6 +10,7 @@ from lightning_cosmos.checkpoints import find
 from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.data import StreamDataModule
 from lightning_cosmos.errors import log, printable, require
+from lightning_cosmos.parallel.context import context_of
 from lightning_cosmos.runs import folder as run_folder
 from lightning_cosmos.runs.claim import claimed
 from lightning_cosmos.storage import uploads
@@ -108,7 +109,8 @@ class RunRecord(Callback):
         if not trainer.is_global_zero or trainer.fast_dev_run:
             return
         if trainer.world_size > 1:
-            log.info(f"Training on {trainer.world_size} ranks with {type(trainer.strategy).__name__}")
+            sharing = f"; {size} share each sample" if (size := context_of(trainer).size) > 1 else ""
+            log.info(f"Training on {trainer.world_size} ranks with {type(trainer.strategy).__name__}{sharing}")
         if trainer.global_step:
             log.info(f"Resuming from iteration {trainer.global_step}")
         for key, (before, now) in list(changed.items())[:10]:

@@ -22,10 +22,12 @@ from lightning_cosmos.errors import InputError, log, require
 from lightning_cosmos.loggers import JSONLLogger, WandbRunLogger
 from lightning_cosmos.modules import CosmosModule
 from lightning_cosmos.modules.base import DEFAULT_OPTIMIZER
+from lightning_cosmos.parallel.context_strategy import ContextSize
 from lightning_cosmos.runs import parse_errors
 from lightning_cosmos.runs.arguments import as_option, with_checked_configs, with_nulls_kept
 from lightning_cosmos.runs.corrected_configs import with_values_kept
 from lightning_cosmos.runs.evaluation_labels import EvaluationLabels
+from lightning_cosmos.runs.strategies import sharing_samples
 from lightning_cosmos.runs.trainer import RunRecord, RunTrainer
 
 # The standard set, by option name, in the order that they run. `--NAME null` turns one off.
@@ -98,6 +100,8 @@ class CosmosCLI(LightningCLI):
             summary = (kind.__doc__ or "").partition("\n")[0]
             parser.add_argument(f"--{name}", type=kind | None, default=default, help=summary)
         parser.add_argument("--wandb", type=WandbRunLogger | None, default=None, help="Also log to Weights & Biases.")
+        sharing = "The ranks that share each sample, for clips too long for one GPU."
+        parser.add_argument("--context_parallel", type=ContextSize | None, default=None, help=sharing)
         parser.add_argument("--log_level", type=Literal["DEBUG", "INFO", "WARNING", "ERROR"], default="INFO")
         parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to continue, if the run has none yet.")
         parser.set_defaults(model=_spec("modules", "DiffusionModule"), data=_spec("data", "FolderDataModule"))
@@ -156,6 +160,8 @@ class CosmosCLI(LightningCLI):
             own = JSONLLogger(options.default_root_dir)
             loggers = [own, *_listed(made.wandb), *_listed(None if options.logger is True else options.logger)]
             loggers += [item for item in self._objects if isinstance(item, Logger)]
+        if self.config.context_parallel is not None and self.command != "prepare":
+            options.strategy = sharing_samples(options.strategy, self.config.trainer.strategy, made.context_parallel)
         trainer = super().instantiate_trainer(callbacks=chosen, logger=loggers or False, enable_checkpointing=saves)
         assert isinstance(trainer, RunTrainer)
         trainer.run_config = self.plain_config

@@ -39,8 +39,8 @@ def _compiled_run() -> Callable[..., Any]:
     return compiled(_run)
 
 
-def compiled_block(block: nn.Module, *args: Any) -> Any:
-    return _compiled_run()(block, False, *args)
+def compiled_block(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return _compiled_run()(block, False, *args, **kwargs)
 
 
 class BlockForward:

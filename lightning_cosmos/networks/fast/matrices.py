@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lightning_cosmos.errors import require
 from lightning_cosmos.kernels.float8 import Float8
 from lightning_cosmos.networks.fast.float8_layers import Float8FeedForward, Float8Linear, cast_weight
+from lightning_cosmos.parallel.context import UNSPLIT, Split
 
 _SIDES = ("lora_A", "lora_B")
 
@@ -42,14 +43,17 @@ class Shortcuts(NamedTuple):
     Args:
         unread_frames: So many leading frames of the output go unread. The last block gives zeros for them.
         twins: The batch's halves differ only in their text, which the first self-attention has not seen yet.
+        split: Other ranks compute the tokens that the input lacks.
     """
 
     unread_frames: int = 0
     twins: bool = False
+    split: Split = UNSPLIT
 
     def of_block(self, index: int, count: int) -> dict[str, Any]:
         first = {"twins": True} if self.twins and index == 0 else {}
-        return first | ({"unread_frames": self.unread_frames} if self.unread_frames and index == count - 1 else {})
+        last = {"unread_frames": self.unread_frames} if self.unread_frames and index == count - 1 else {}
+        return first | last | ({"split": self.split} if self.split.ranks > 1 else {})
 
 
 NO_SHORTCUTS = Shortcuts()

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from lightning_cosmos import internals
 from lightning_cosmos.errors import log
+from lightning_cosmos.parallel.context import splitting_group
 
 Mode = bool | Literal["selective"]
 
+_BY_MEMORY: tuple[Mode, ...] = (True, "selective", False)
 _USABLE = 0.9  # of the card; the allocator's fragments take the rest
 _SELECTIVE_INPUTS = 2.25  # the input, self-attention's output, and its statistics
 _WORKSPACE = 1.75  # the activations of the block whose backward pass is running, and their gradients
@@ -56,6 +58,8 @@ class MemoryPlan:
             if (key := (type(block), *(tensor.shape for tensor in tensors))) not in self._kept:
                 self._kept[key] = _kept_bytes(forward, [*block.parameters(), *tensors[1:]], x.device)
             mode = _first_that_fits(self._kept[key], x.nbytes, _gradient_bytes(block), left, free)
+            # Recomputing exchanges tokens again, so ranks that share them must choose alike.
+            mode = _BY_MEMORY[int(splitting_group().least(_BY_MEMORY.index(mode)))]
         self._modes = [*self._modes[:index], mode]
         if left == 1:
             self._conclude(x)

@@ -23,6 +23,7 @@ from lightning_cosmos.networks.fast.working_weights import WorkingWeights
 from lightning_cosmos.networks.network import Network
 from lightning_cosmos.networks.projection import Projection
 from lightning_cosmos.parallel import sharding
+from lightning_cosmos.parallel.context import context_of
 
 _RESTLESS_STEPS = 4  # recording takes longer than several steps
 _PLANNING_STEPS = 10  # by then images and clips have both been seen to fit, or not
@@ -116,6 +117,7 @@ class FastPath:
 
     def _renew(self, blocks: nn.ModuleList, trainer: Any) -> None:
         graphs = self.graphs and block_graphs.has_graphs(trainer.strategy.root_device) and not self._restless
+        graphs &= context_of(trainer).size == 1
         graphs &= all(any(weight.requires_grad for weight in block.parameters()) for block in blocks)
         saves_memory = self.recompute and self._plan is None  # `auto` makes up for the copies by recomputing more
         # FSDP has rounded copies of its own.
@@ -143,8 +145,8 @@ class FastPath:
             self._explained = True
             log.info(
                 "cuda_graphs is not used: it needs DiffusionModule.training_step to train each of a CosmosDiT's own "
-                "blocks on a GPU in mixed precision, without FSDP, recomputation, hooks, added weights, or "
-                "torch.compile around the whole network."
+                "blocks on a GPU in mixed precision, without FSDP, context parallelism, recomputation, hooks, added "
+                "weights, or torch.compile around the whole network."
             )
 
     def _prepare_ddp(self, net: Network, trainer: Any) -> None:

@@ -85,7 +85,7 @@ class SamplingPath:
         def forward(x: Tensor, texts: Sequence[Any], *rest: Tensor) -> Tensor:
             for index, (block, text) in enumerate(zip(blocks, texts, strict=True)):
                 options = shortcuts.of_block(index, len(blocks))
-                call = compiled_block if compile and not options else type(block).forward
+                call = compiled_block if compile and options.keys() <= {"split"} else type(block).forward
                 x = call(block, x, text, *rest, self._matrices_of(block, x.dtype), **options)
             return x
 
@@ -95,7 +95,7 @@ class SamplingPath:
             key += (torch.is_inference_mode_enabled(),)
             is_repeated, self._seen[key] = key in self._seen, True
             is_launch_bound = block_graphs.has_graphs(x.device) and x.numel() <= _LARGEST_GRAPH
-            if not (is_repeated and is_launch_bound and self._matrices):
+            if not (is_repeated and is_launch_bound and self._matrices) or shortcuts.split.ranks > 1:
                 return forward(x, self.once(self._read, text, tuple(blocks), x.dtype, x.shape[-1]), *rest)
             if key not in self._graphs:
                 read = Replay(lambda text: [each.read_text(text, self._matrices[each]) for each in blocks], text)

@@ -14,7 +14,7 @@ from lightning_cosmos.networks.fast.eligibility import is_stock
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.networks.network import Network, Pretrained, materialise
 from lightning_cosmos.networks.predict.files import export_notes, open_pretrained, write_diffusers, write_native
-from lightning_cosmos.networks.predict.layers import AdaLN, Block, TimeEmbedding, rope_table
+from lightning_cosmos.networks.predict.layers import AdaLN, Block, SelfAttention, TimeEmbedding, rope_table
 from lightning_cosmos.networks.predict.layouts import same_setting
 from lightning_cosmos.networks.predict.new_parts import INPUT_WEIGHT, last_layers, widen
 from lightning_cosmos.parallel import sharding
@@ -187,6 +187,12 @@ class CosmosDiT(Network):
     def stacked_blocks(self) -> nn.ModuleList:
         return self.transformer_blocks
 
+    def heads_to_split(self) -> int:
+        """Another kind of block might mix tokens without knowing that it has only some."""
+        blocks: Any = self.transformer_blocks
+        are_ours = all(sharding.own_class(each) is Block and type(each.attn1) is SelfAttention for each in blocks)
+        return self.config["num_attention_heads"] if are_ours else 0
+
     def size_limits(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return self.config["patch_size"], self.config["max_size"]
 
@@ -215,15 +221,16 @@ class CosmosDiT(Network):
             channels.append(blank + resized)
         rows, columns = H // p_h, W // p_w
         patches = torch.cat(channels, dim=1).reshape(B, -1, T, rows, p_h, columns, p_w).permute(0, 2, 3, 5, 1, 4, 6)
-        embed = self.patch_embed["proj"]
-        x = embed(patches.reshape(B, T, rows * columns, -1).to(self.proj_out.weight.dtype))
+        embed, split = self.patch_embed["proj"], self.split_tokens(T, rows * columns)
+        x = embed(split.share(patches.reshape(B, T, rows * columns, -1), 2).to(self.proj_out.weight.dtype))
 
         time, shared = self.time_embed(timestep.reshape(B, -1).expand(B, T))
         head_dim, time_step = self.config["attention_head_dim"], 1 if fps is None or T == 1 else _time_step(fps)
         rope = rope_table((T, rows, columns), head_dim, self.config["rope_scale"], x.device, time_step)
+        rope = split.share(rope.unflatten(0, (T, -1)), 1).flatten(0, 1)
         final_modulation = self.norm_out(time, shared)
-        x = self.run_blocks(x, *self.once(self._text, text_BLE, x.dtype), time, shared, rope)
-        x = self.proj_out(add_and_modulate(x, *final_modulation)[1])
+        x = self.run_blocks(x, *self.once(self._text, text_BLE, x.dtype), time, shared, rope, split=split)
+        x = split.whole(self.proj_out(add_and_modulate(x, *final_modulation)[1]), 2)
         return x.reshape(B, T, rows, columns, p_h, p_w, -1).permute(0, 6, 1, 2, 4, 3, 5).reshape(B, -1, T, H, W)
 
     def _text(self, text_BLE: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

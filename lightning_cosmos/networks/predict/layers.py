@@ -18,6 +18,7 @@ from lightning_cosmos.kernels.head_norm import normalise_heads
 from lightning_cosmos.kernels.modulation import add_and_modulate, add_gated
 from lightning_cosmos.networks.fast.matrices import Matrix, StackedBlock, in_float8, matrix_of
 from lightning_cosmos.networks.projection import Projection, any_wrapped, project
+from lightning_cosmos.parallel.context import UNSPLIT, Split
 
 Text = Tensor | tuple[Tensor, ...]  # embeddings, or a block's keys and values of them
 
@@ -59,13 +60,22 @@ class Attention(nn.Module):
 
 
 class SelfAttention(Attention):
-    def forward(self, x_BTND: Tensor, rope: Tensor, norms: Tensor, qkv: Matrix, out: Matrix, unread: int = 0) -> Tensor:
+    def forward(
+        self,
+        x_BTND: Tensor,
+        rope: Tensor,
+        norms: Tensor,
+        qkv: Matrix,
+        out: Matrix,
+        unread: int = 0,
+        split: Split = UNSPLIT,
+    ) -> Tensor:
         """The result lacks the first `unread` frames."""
         packed = self._heads(x_BTND.flatten(1, 2), qkv, self.to_q, self.to_k, self.to_v)
         q, k, v = normalise_heads(packed, norms, rope)
         if unread:
             q, x_BTND = q[:, unread * x_BTND.shape[2] :], x_BTND[:, unread:]
-        return self._join(attend(q, k, v), out, x_BTND.shape)
+        return self._join(split.attend(attend, q, k, v), out, x_BTND.shape)
 
 
 class CrossAttention(Attention):
@@ -166,6 +176,7 @@ class Block(StackedBlock):
         *,
         unread_frames: int = 0,
         twins: bool = False,
+        split: Split = UNSPLIT,
     ) -> Tensor:
         m = matrices or {name: matrix_of(layers) for name, layers in self.stacks().items()}
         norms = (self.norm1, self.norm2, self.norm3)
@@ -175,8 +186,11 @@ class Block(StackedBlock):
             parts = modulations(time, shared, m["adaln_down"].weight, m["adaln_up"].weight)
         own_norms, text_norms = m["qk_norms"].weight.view(2, 2, -1).unbind()
         x, h = add_and_modulate(x, *parts[:2])
-        h, skip = h[: len(h) // 2] if twins else h, [unread_frames] if unread_frames else []
-        from_self = self.attn1(h, rope, own_norms, m["qkv"], m["out"], *skip)
+        h, options = (
+            h[: len(h) // 2] if twins else h,
+            (unread_frames, split) if unread_frames or split.ranks > 1 else (),
+        )
+        from_self = self.attn1(h, rope, own_norms, m["qkv"], m["out"], *options)
         if twins:
             from_self = from_self.repeat(2, 1, 1, 1)
         if unread_frames:
