@@ -1,6 +1,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Self, get_args, get_origin, get_type_hints
 
 import torch
 from torch import Tensor
@@ -19,6 +19,10 @@ class Objective(Recorded, ABC):
     `net(x_BCTHW, timestep_BT)` is the network with its conditions bound. `given_BT` marks the frames that it is shown
     clean: they add no error, but count in the mean.
     """
+
+    def at_size(self, height: int, width: int) -> Self:
+        """The objective whose `noise_levels` are for samples of this size in pixels. By default itself."""
+        return self
 
     @abstractmethod
     def noise_levels(self, normal_BK: Tensor, frames: int) -> Tensor:

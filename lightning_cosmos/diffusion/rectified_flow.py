@@ -10,7 +10,7 @@ from lightning_cosmos.diffusion.solvers import Level, Solver, karras_sigmas, sol
 from lightning_cosmos.errors import require
 
 Sampler = Literal["even", "shift", "karras", "distilled", "euler"]
-_TIMESTEPS = 1000
+TIMESTEPS = 1000
 _EVEN_RANGES = {"even": (1.0, 0.001), "shift": (0.999, 0.0), "euler": (1.0, 0.0)}  # before the shift
 _KARRAS_RANGE = (200.0, 0.01)  # of sigma / (1 - sigma)
 _DISTILLED_LEVELS = (1.0, 15 / 16, 5 / 6, 5 / 8)
@@ -52,12 +52,12 @@ class RectifiedFlow(SampledObjective):
     def noise_levels(self, normal_BK: Tensor, frames: int) -> Tensor:
         normal = normal_BK[:, 0]
         u = normal.sigmoid() if self.time_distribution == "logit_normal" else to_uniform(normal)
-        return _shifted(1 - (u * _TIMESTEPS).floor().clamp(max=_TIMESTEPS - 1) / _TIMESTEPS, self.shift)
+        return shifted(1 - (u * TIMESTEPS).floor().clamp(max=TIMESTEPS - 1) / TIMESTEPS, self.shift)
 
     def velocity(self, net: Net, x: Tensor, sigma_BT: Tensor, latents: Tensor, given_BT: Tensor) -> Tensor:
         """The network's prediction for `x`, with the given frames of `latents` put in."""
         if self.conditional_frame_timestep >= 0:
-            sigma_BT = sigma_BT.masked_fill(given_BT, self.conditional_frame_timestep / _TIMESTEPS)
+            sigma_BT = sigma_BT.masked_fill(given_BT, self.conditional_frame_timestep / TIMESTEPS)
         x = torch.where(per_frame(given_BT), latents, x)
         output = net(x, sigma_BT)
         return output if self.prediction == "velocity" else (x - output) / per_frame(sigma_BT).clamp(min=_LEAST_DIVISOR)
@@ -76,7 +76,7 @@ class RectifiedFlow(SampledObjective):
             return [ratio / (1 + ratio) for ratio in karras_sigmas(*_KARRAS_RANGE, steps)]
         (high, low), shift = _EVEN_RANGES[self.sampler or "even"], self.sampling_shift or self.shift
         # The first level stays just below 1, where the log signal-to-noise ratio is infinite.
-        return [min(_shifted(high - i / steps * (high - low), shift), 1 - 1e-6) for i in range(steps)]
+        return [min(shifted(high - i / steps * (high - low), shift), 1 - 1e-6) for i in range(steps)]
 
     def sample(self, net: Net, noise: Tensor, latents: Tensor, given_BT: Tensor, steps: int) -> Tensor:
         def denoise(x: Tensor, level: Level) -> Tensor:
@@ -96,5 +96,5 @@ class RectifiedFlow(SampledObjective):
         return torch.where(per_frame(given_BT), torch.lerp(estimate, noise, levels[0].alpha), estimate)
 
 
-def _shifted(s: _Number, shift: float) -> _Number:
+def shifted(s: _Number, shift: float) -> _Number:
     return shift * s / (1 + (shift - 1) * s)

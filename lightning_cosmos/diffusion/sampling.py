@@ -23,6 +23,10 @@ class SampledObjective(Objective):
     sampling_steps: int | None = None
     negative_prompt: str | None = None
 
+    def usual(self, setting: str, frames: int | None) -> float | None:
+        """What stands for a `guidance` or `sampling_steps` of None with so many frames, if this objective knows."""
+        return None
+
     def _check_sampling(self, sampler: str | None, choices: tuple[str, ...]) -> None:
         name, steps = type(self).__name__, self.sampling_steps
         require(sampler in (None, *choices), f"{name}: sampler is {sampler}; use {', '.join(choices)}.")

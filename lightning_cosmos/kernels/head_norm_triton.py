@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lightning_cosmos.kernels.dispatch import ceil_div, dense, power_of_two
-from lightning_cosmos.kernels.head_norm import EPS, TOKENS_PER_PROGRAM
+from lightning_cosmos.kernels.head_norm import TOKENS_PER_PROGRAM
 
 
 @triton.jit
@@ -87,17 +87,17 @@ def _launch(packed: Tensor) -> tuple[tuple[int, int], dict[str, int]]:
 
 
 def forward(inputs: tuple, outputs: list[Tensor]) -> None:
-    (grid, options), inputs = _launch(inputs[0]), dense(inputs)
+    (grid, options), inputs, eps = _launch(inputs[0]), dense(inputs[:3]), inputs[3]
     with torch.cuda.device_of(inputs[0]):
         for part, out in enumerate(outputs):
-            _forward[grid](*inputs, out, out.shape[1], EPS, PART=part, **options)
+            _forward[grid](*inputs, out, out.shape[1], eps, PART=part, **options)
 
 
 def backward(inputs: tuple, outputs: list[Tensor]) -> None:
-    d_parts, packed, weights, rope = inputs
+    d_parts, packed, weights, rope, eps = inputs
     (grid, options), rest = _launch(packed), (*dense((packed, weights, rope)), *outputs)
     with torch.cuda.device_of(packed):
         for part, d_part in enumerate(d_parts):
             d_part = d_part if d_part.stride(3) == 1 else d_part.contiguous()  # attention chooses the other strides
             kind = {"PART": part, "NORMALISED": part < len(weights)}
-            _backward[grid](d_part, *d_part.stride()[:3], *rest, packed.shape[1], EPS, **kind, **options)
+            _backward[grid](d_part, *d_part.stride()[:3], *rest, packed.shape[1], eps, **kind, **options)

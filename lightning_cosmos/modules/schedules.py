@@ -1,3 +1,4 @@
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -41,9 +42,19 @@ class LambdaLinear(LRScheduler):
             if step < warm_up:
                 return f_start + (f_max - f_start) * step / warm_up
             if step <= length:  # a boundary step belongs to the earlier cycle
-                return f_min + (f_max - f_min) * (length - step) / (length - warm_up)
+                return self._decayed(f_max, f_min, length - step, length - warm_up)
             step -= length
         return self.cycles[-1][-1]
 
+    def _decayed(self, f_max: float, f_min: float, left: float, length: float) -> float:
+        return f_min + (f_max - f_min) * left / length
+
     def get_lr(self) -> list[float | Tensor]:
         return [rate * self.factor(self.last_epoch) for rate in self.base_lrs]
+
+
+class LambdaCosine(LambdaLinear):
+    """`LambdaLinear`, with a decay along half a cosine."""
+
+    def _decayed(self, f_max: float, f_min: float, left: float, length: float) -> float:
+        return f_min + (f_max - f_min) * (1 - math.cos(math.pi * left / length)) / 2

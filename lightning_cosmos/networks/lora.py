@@ -19,7 +19,8 @@ class LoRA:
     Args:
         rank: The adapters' inner width.
         alpha: Their output is scaled by alpha / rank. By default equal to the rank.
-        targets: Endings of the names of the layers to adapt, in every block.
+        targets: Endings of the names of the layers to adapt, in every block. With Cosmos 3 the default stands for
+            its attention layers.
         also_train: Layers or blocks to train in full instead, by a part of their name, such as `proj_out`.
     """
 
@@ -40,7 +41,8 @@ class LoRA:
     def attach(self, net: nn.Module, also_train: Collection[str] = ()) -> None:
         layers = {f".{name}": layer for name, layer in net.named_modules() if isinstance(layer, Projection)}
         choices = _kinds(layers, 10)
-        for target in self.targets:
+        targets = getattr(net, "lora_targets", TARGETS) if tuple(self.targets) == TARGETS else self.targets
+        for target in targets:
             found = any(name.endswith(f".{target}") for name in layers)
             require(found, f"LoRA: no layer is called {target}; choose from {choices or 'the Projection layers'}.")
         require(all(layer.lora_A is None for layer in layers.values()), "This network has adapters already.")
@@ -48,7 +50,7 @@ class LoRA:
         for name, parameter in net.named_parameters():
             parameter.requires_grad = name in in_full or (parameter.requires_grad and name in also_train)
         for name, layer in layers.items():
-            if name.endswith(tuple(f".{target}" for target in self.targets)) and f"{name[1:]}.weight" not in in_full:
+            if name.endswith(tuple(f".{target}" for target in targets)) and f"{name[1:]}.weight" not in in_full:
                 like = {"bias": False, "device": layer.weight.device, "dtype": layer.weight.dtype}
                 layer.lora_A = nn.Linear(layer.in_features, self.rank, **like)  # type: ignore[arg-type]
                 layer.lora_B = nn.Linear(self.rank, layer.out_features, **like)  # type: ignore[arg-type]

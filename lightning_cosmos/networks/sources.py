@@ -39,17 +39,29 @@ def locate(source: str | os.PathLike[str], *parts: str) -> Path:
     return path
 
 
+def locate_whole(source: str) -> Path:
+    """A folder with all that it holds, or for the `transformer` of a local pipeline, that pipeline."""
+    if not storage.is_local(source):
+        return _download(source, (), whole=True)
+    folder = _from_hub(source, ()) if is_hub_id(source) else locate(source)
+    return folder.parent if folder.name == "transformer" and (folder.parent / "model_index.json").exists() else folder
+
+
 def component(folder: Path, part: str) -> Path:
     return folder / part if (folder / part).is_dir() else folder
 
 
-def _download(url: str, parts: tuple[str, ...]) -> Path:
+def _download(url: str, parts: tuple[str, ...], whole: bool = False) -> Path:
     names = storage.list_names(url)
     target = storage.cache_dir("weights", url) / storage.name(url)
     if not names and not storage.exists(url):
         raise InputError(f"{url} does not exist. Check the address and the credentials.")
     folders = [part for part in parts if part in names]
     files = [f"{folder}/{name}" for folder in folders for name in storage.list_names(storage.join(url, folder))]
+    if whole:
+        fs, root = storage.filesystem(url)
+        files = [file.removeprefix(f"{root}/") for file in fs.find(root)]
+        folders = sorted({os.path.dirname(file) for file in files})
     for folder in folders or [""]:  # a leftover index or plain file would hide the present weights
         for old in (target / folder).glob("*"):
             if old.suffix in (".json", ".safetensors") and str(old.relative_to(target)) not in (files or names):
@@ -75,6 +87,8 @@ def _from_hub(source: str, parts: tuple[str, ...]) -> Path:
     try:
         if inner:
             return fetch(inner, f"{inner}/*")
+        if not parts:
+            return fetch("*")
         folder = fetch("config.json", *(f"{part}/*" for part in parts))
         if (folder / parts[0]).is_dir():
             return folder

@@ -1,8 +1,8 @@
-"""Captions to embeddings, padded with zeros: the network takes no attention mask."""
+"""Captions to embeddings, padded with zeros: a network takes no attention mask, and finds lengths by those."""
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from lightning_cosmos.errors import optional_import, require
 from lightning_cosmos.networks import sources
 from lightning_cosmos.networks.encoders.base import Encoder, PretrainedEncoder
 
+ClipFormat = tuple[int, int, int, float]  # frames, height and width in pixels, and frames a second
+
 _BY_MODEL_TYPE = {"t5": "T5TextEncoder", "qwen2_5_vl": "Reason1TextEncoder", "qwen3": "AnimaTextEncoder"}
 
 
@@ -24,6 +26,24 @@ class TextEncoder(Encoder):
     """Base for text encoders: a dataclass that defines `encode_one`. Texts are padded to `max_length` tokens."""
 
     max_length: int = 512
+    cached = None  # a data module with a cache sets this to a function from captions to the embeddings that it has
+
+    def worded(self, caption: str, clip: ClipFormat, negative: bool = False) -> str:
+        """What is encoded for this caption of such a clip, or for this negative prompt. By default itself."""
+        return caption
+
+    def padded_length(self, tokens: int) -> int:
+        """The rows of a batch whose longest text has so many tokens."""
+        return self.max_length
+
+    def standing_captions(self) -> list[str]:
+        """Those that `no_text` needs. A latent cache holds their embeddings too."""
+        return []
+
+    def from_cache(self, caption: str) -> Tensor | None:
+        """What `encode_one` would give, if the run's cache has it."""
+        lookup: Callable[[list[str]], Mapping[str, Tensor]] | None = self.cached
+        return None if lookup is None else lookup([caption]).get(caption)
 
     def encode_one(self, caption: str, device: torch.device) -> Tensor:
         """(tokens, width), with at most `max_length` tokens, on any device."""

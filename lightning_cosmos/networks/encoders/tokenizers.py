@@ -85,16 +85,18 @@ class WanTokenizer(PretrainedEncoder, Tokenizer):
 
     def _load(self, source: str) -> tuple[Any, dict[str, Any]]:
         folder, config = self._config(sources.locate(source, "vae"), "vae")
-        is_wan = config.get("_class_name") in ("AutoencoderKLWan", "AutoencoderKLQwenImage")
-        require(
-            is_wan
-            and config.get("z_dim") == self.channels
-            and not config.get("is_residual")
-            and not config.get("patch_size"),
-            f"{source} holds another model than the Wan2.1 VAE. Give that in --model.tokenizer.source.",
-        )
+        self._check_kind(config, source)
         return optional_import("diffusers").AutoencoderKLWan.from_pretrained(
             folder, torch_dtype=getattr(torch, self.dtype), **self._loading_options(folder)
+        )
+
+    def _check_kind(self, config: dict[str, Any], source: str) -> None:
+        is_wan = config.get("_class_name") in ("AutoencoderKLWan", "AutoencoderKLQwenImage")
+        is_newer = config.get("is_residual") or config.get("patch_size")
+        other = " For Wan2.2's, set --model.tokenizer to Wan22Tokenizer." if is_wan and is_newer else ""
+        require(
+            is_wan and config.get("z_dim") == self.channels and not is_newer,
+            f"{source} holds another model than the Wan2.1 VAE. Give that in --model.tokenizer.source.{other}",
         )
 
     @contextmanager
@@ -119,3 +121,32 @@ class WanTokenizer(PretrainedEncoder, Tokenizer):
     def decode(self, latents_BCTHW: Tensor) -> Tensor:
         with self._running(latents_BCTHW.device) as vae:
             return vae.decode(latents_BCTHW, self.memory_gib * 2**30)
+
+
+@dataclass(kw_only=True)
+class Wan22Tokenizer(WanTokenizer):
+    """The Wan2.2 VAE, which Cosmos 3 uses. It shrinks height and width by 16.
+
+    Args:
+        source: A diffusers folder or hub id, of the VAE or of a pipeline. By default the module's `pretrained`.
+        dtype: The precision that it runs in.
+        memory_gib: Its working memory. Larger batches and longer clips take several passes, with the same result.
+    """
+
+    spatial = 2 * SPATIAL
+
+    @property
+    def channels(self) -> int:  # type: ignore[override]
+        """48 in the released one."""
+        require(self.source, "Wan22Tokenizer needs a source: a local folder or a Hugging Face id.")
+        if self._model is not None:
+            return self._model.config.z_dim
+        config = self._config(sources.locate(str(self.source), "vae"), "vae")[1]
+        self._check_kind(config, str(self.source))
+        return config["z_dim"]
+
+    def _check_kind(self, config: dict[str, Any], source: str) -> None:
+        require(
+            config.get("_class_name") == "AutoencoderKLWan" and config.get("patch_size") == 2,
+            f"{source} holds another model than the Wan2.2 VAE. Give that in --model.tokenizer.source.",
+        )

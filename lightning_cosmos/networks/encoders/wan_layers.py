@@ -1,9 +1,10 @@
-"""The Wan2.1 VAE's layers, on diffusers' weights, for any run of a clip's frames. Activations are (B, T, H, W, C).
+"""The Wan VAEs' layers, on diffusers' weights, for any run of a clip's frames. Activations are (B, T, H, W, C).
 
 Its convolutions are causal: each sees the two frames before, which are zeros at a clip's start. A clip may therefore be
 cut in time anywhere between latent frames, if each convolution is handed the last frames that it saw.
 """
 
+import itertools
 import re
 from collections.abc import Mapping
 
@@ -26,10 +27,14 @@ _DOUBLED_TAPS = [[[1, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]]
 class Coder:
     """The encoder or the decoder, with its weights laid out for `Pass`."""
 
-    def __init__(self, weights: Mapping[str, Tensor], decodes: bool) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], decodes: bool, has_bypasses: bool = False) -> None:
         self.decodes = decodes
         blocks = [match[1] for name in weights if (match := _BLOCK.fullmatch(name))]
         self.blocks = [*_MIDDLE, *blocks] if decodes else [*blocks, *_MIDDLE]
+        # Wan2.2 adds each stage's input to its output, resampled without weights. The decoder's last stage has none.
+        stages = {stage: list(members) for stage, members in itertools.groupby(blocks, lambda name: name.split(".")[1])}
+        bypassed = list(stages.values())[: -1 if decodes else None] if has_bypasses else []
+        self.bypass_starts, self.bypass_ends = ({stage[end] for stage in bypassed} for end in (0, -1))
         self.dtype = weights["conv_in.weight"].dtype
         self.gains = {n.removesuffix(".gamma"): wide(w).flatten() * len(w) ** 0.5 for n, w in _ending(weights, "gamma")}
         self.biases = {name.removesuffix(".bias"): wide(bias) for name, bias in _ending(weights, "bias")}
@@ -66,6 +71,9 @@ class Pass:
         x = F.pad(x.to(coder.dtype), (0, -x.shape[-1] % _ALIGNMENT)).contiguous()
         value = self._causal("conv_in", Sum(x))
         for name in coder.blocks:
+            if name in coder.bypass_starts:
+                value = Sum(_summed(value))  # a residual block only reads an input that has nothing left to add
+                stage_input = value.x
             if f"{name}.conv1" in coder.kernels:
                 # In two steps, so that the block's input is freed before its second convolution.
                 value, skipped = self._residual_start(name, value)
@@ -75,6 +83,10 @@ class Pass:
                 value = self._attention(name, value)
             else:
                 value = self._upsample(name, value) if coder.decodes else self._downsample(name, value)
+            if name in coder.bypass_ends:
+                value = value if value.residual is None else Sum(_summed(value))
+                value = value._replace(residual=self._bypass(name, stage_input, value.x.shape))
+                del stage_input
         bias = coder.biases["conv_out"]
         return self._causal("conv_out", value, "norm_out").x[..., : len(bias)] + bias
 
@@ -98,6 +110,18 @@ class Pass:
         inner = self._causal(f"{name}.conv1", value, f"{name}.norm1", keep_sum=True)
         shortcut = self.coder.kernels.get(f"{name}.conv_shortcut")
         return inner, value.x if shortcut is None else _convolve(value.x, shortcut)
+
+    def _bypass(self, name: str, x: Tensor, shape: torch.Size) -> Tensor:
+        """Neighbours in time and space become channels and are averaged, or channels are repeated to make them."""
+        (B, T, H, W, C), is_first = x.shape, self.before is None
+        t, s = 1 + (f"{name}.time_conv" in self.coder.kernels), 1 + (shape[2] != H)
+        if self.coder.decodes:
+            copies = x.repeat_interleave(shape[4] * t * s * s // C, dim=-1).view(B, T, H, W, -1, t, s, s)
+            copies = copies[..., -1:, :, :] if is_first else copies  # the first frame stays single
+            return copies.permute(0, 1, 5, 2, 6, 3, 7, 4).reshape(shape).contiguous()
+        x = F.pad(x, (0,) * 6 + (t - 1, 0)) if is_first else x
+        neighbours = x.view(B, -1, t, H // s, s, W // s, s, C).permute(0, 1, 3, 5, 7, 2, 4, 6)
+        return neighbours.reshape(*shape, -1).mean(-1).contiguous()
 
     def _attention(self, name: str, value: Sum) -> Sum:
         """One head, within each frame."""

@@ -16,21 +16,26 @@ Recompute = bool | Literal["selective", "auto"]
 _ATTENTION = ("cudnn_attention", "flash_attention", "efficient_attention", "flash_attention_for_cpu")
 
 
-def _keep_self_attention(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+def _keep_self_attention(joins_text: bool, context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     """On long clips it is the dearest operation to recompute, and its output is no larger than the block's input."""
     is_attention = str(operator) in {f"aten._scaled_dot_product_{name}.default" for name in _ATTENTION}
-    keep = is_attention and args[0].shape[-2] == args[1].shape[-2]
+    keep = is_attention and (joins_text or args[0].shape[-2] == args[1].shape[-2])
     return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def _selective_contexts() -> Any:
-    return create_selective_checkpoint_contexts(_keep_self_attention)
+    return create_selective_checkpoint_contexts(functools.partial(_keep_self_attention, False))
+
+
+def _joint_contexts() -> Any:
+    return create_selective_checkpoint_contexts(functools.partial(_keep_self_attention, True))
 
 
 def _run(block: nn.Module, selective: bool, *args: Any, **kwargs: Any) -> Any:
     forward = type(block).forward
     if selective:
-        return checkpoint(forward, block, *args, use_reentrant=False, context_fn=_selective_contexts, **kwargs)
+        contexts = _joint_contexts if getattr(block, "JOINS_TEXT", False) else _selective_contexts
+        return checkpoint(forward, block, *args, use_reentrant=False, context_fn=contexts, **kwargs)
     return forward(block, *args, **kwargs)
 
 

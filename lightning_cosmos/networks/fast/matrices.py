@@ -68,6 +68,7 @@ class StackedBlock(nn.Module):
     SMALL: tuple[str, ...] = ()  # stacks that are not multiplied with every token,
     ON_TEXT: tuple[str, ...] = ()  # those that are multiplied with the text's,
     ON_UNREAD: tuple[str, ...] = ()  # and those that also the tokens of unread frames need
+    JOINS_TEXT = False  # its one attention has the text's keys beside the tokens' own
 
     def stacks(self) -> dict[str, list[Any]]:
         """All layers but adapters, in the groups that are used as one larger matrix."""
@@ -79,9 +80,13 @@ class StackedBlock(nn.Module):
         adapters = {f"{name}.{side}": adapters_of(layers, side) for name, layers in stacks.items() for side in _SIDES}
         return stacks | {name: layers for name, layers in adapters.items() if layers}
 
+    def own_text(self, text: Tensor) -> Tensor:
+        """Its part of a text that has one for each block."""
+        return text
+
     def read_text(self, text: Tensor, matrices: dict[str, Matrix]) -> Any:
         """All that depends on the text alone. `forward` takes it in place of the text."""
-        return text
+        return self.own_text(text)
 
 
 def adapters_of(layers: Sequence[nn.Module], side: str) -> list[nn.Linear]:

@@ -60,7 +60,7 @@ class SamplingPath:
             self._good_for = None if is_plain else state
             _watched()[self] = {id(weight) for weight in blocks.parameters()}
             self._start(set(layers_for_float8(blocks, next(blocks.parameters()).device) if fp8 else ()))
-        require(not (fp8 and is_plain), "dtype float8 needs a CosmosDiT's own blocks, without hooks. Use bfloat16.")
+        require(not (fp8 and is_plain), "dtype float8 needs a built-in network's own blocks, without hooks. Use bfloat16.")
         self._compile, self._calls = compile, calls
         before, net.block_runner = net.block_runner, None if is_plain else self
         try:
@@ -105,7 +105,7 @@ class SamplingPath:
     def _read(self, text: Tensor, blocks: Sequence[StackedBlock], dtype: torch.dtype, width: int) -> list[Any]:
         """Each block's keys and values or, if they would crowd the card, the text itself."""
         if not _fits(4 * 2 * len(blocks) * text.shape[:-1].numel() * width * dtype.itemsize, text.device):
-            return [text] * len(blocks)
+            return [block.own_text(text) for block in blocks]
         return [block.read_text(text, self._matrices_of(block, dtype)) for block in blocks]
 
     def _cast(self, blocks: Sequence[StackedBlock], x: Tensor) -> None:
