@@ -58,6 +58,9 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--extra_inputs", metavar="FILE", help="a .safetensors file of the model's extra inputs")
     parser.add_argument("--shard", type=int, default=None, help="which share of the videos; by default the rank's")
     parser.add_argument("--num_shards", type=int, default=None, help="of how many; by default torchrun's or srun's")
+    together = "so many devices, or all, make each video together"
+    parser.add_argument("--context_parallel", type=lambda n: int(n) if n.isdecimal() else n, metavar="N", help=together)
+    parser.add_argument("--shard_weights", action=BooleanOptionalAction, help="over those; by default if they must be")
     options = vars(parser.parse_args(argv))
     if "seed" in options:
         options["seed"] = _seeds(options["seed"])

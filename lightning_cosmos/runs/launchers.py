@@ -1,4 +1,4 @@
-"""A process's place in a job that torchrun or srun has started, for commands whose ranks never communicate."""
+"""A process's place in a job that torchrun or srun has started."""
 
 import os
 
@@ -16,6 +16,14 @@ def own_share(shard: int | None, num_shards: int | None) -> tuple[int, int | Non
         "--shard counts from 0, and must be less than --num_shards.",
     )
     return shard, num_shards
+
+
+def machines() -> tuple[int, int] | None:
+    """How many there are, and the ranks on each. None without a launcher."""
+    if local := _from_environment("LOCAL_WORLD_SIZE"):
+        return int(os.environ["WORLD_SIZE"]) // local, local
+    tasks, nodes = _from_environment("SLURM_STEP_NUM_TASKS") or 1, _from_environment("SLURM_STEP_NUM_NODES") or 1
+    return (nodes, tasks // nodes) if tasks > 1 else None
 
 
 def own_gpu() -> str:

@@ -1,6 +1,7 @@
 """From a run or a model, and the user's files, to video files."""
 
 import os
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +17,8 @@ from lightning_cosmos.media.writing import write_media
 from lightning_cosmos.modules import DiffusionModule
 from lightning_cosmos.modules.long_video import chunk_count, generate_chunks
 from lightning_cosmos.networks import lora_files, sources
-from lightning_cosmos.runs import launchers
+from lightning_cosmos.parallel.context_strategy import ContextSize
+from lightning_cosmos.runs import launchers, sample_ranks
 from lightning_cosmos.runs.loading import is_a_model, model_from, module_from, usable_device
 from lightning_cosmos.runs.prompt_files import read_prompts
 from lightning_cosmos.runs.sample_inputs import last_frames, read_extra_inputs, text_embedding, trained_size_like
@@ -51,6 +53,8 @@ def sample_run(
     model: str | None = None,
     shard: int | None = 0,
     num_shards: int | None = 1,
+    context_parallel: ContextSize | None = None,
+    shard_weights: bool | None = None,
     **options: Any,
 ) -> Any:
     """`cosmos sample`, with the same options. Returns the file's name, or for lists or a file of prompts a list.
@@ -66,14 +70,18 @@ def sample_run(
     lengths = {len(each.prompts) for each in videos}
     require(not embedding or videos[-1].number + max(lengths) == 1, "--embedding stands for one prompt. Leave it out.")
     is_one = isinstance(prompt, str) and not prompt_file and not isinstance(seed, Collection)
-    if not (share := _share(len(videos), shard, num_shards, out)):
+    team = sample_ranks.join(context_parallel, device)
+    if not (share := _share(len(videos), shard, num_shards, out, team)) and team.context.size == 1:
         return []
     if not device and torch.cuda.is_available():
         device = launchers.own_gpu() if len(share) < len(videos) else "cuda"
-    place = usable_device(device or "cpu")
-    module, data, weights = _open(run, ema, pretrained, model, lora_files.strengths(lora))
-    module.round_for_sampling(place, options.get("dtype"))
-    module.to(place)
+    place = team.device or usable_device(device or "cpu")
+
+    def load() -> tuple[tuple[DiffusionModule, Any, dict[str, Any]], int]:
+        opened = _open(run, ema, pretrained, model, lora_files.strengths(lora))
+        return opened, team.place(opened[0], place, options.get("dtype"), shard_weights)
+
+    module, data, weights = team.in_turns(load)
 
     source = image or video
     if suffix == ".png" and not source and (frames or max(lengths)) == 1:
@@ -100,30 +108,38 @@ def sample_run(
     if extra_inputs:
         options["extra_inputs"] = read_extra_inputs(extra_inputs)
     options |= {"frames": frames, "overlap": overlap, "negative_prompt": negative}
+    options |= {"progress": False} if team.context.rank else {}
 
     suffix = suffix or (".png" if size[0] == 1 else ".mp4")
-    names, release = file_names(videos, out, suffix), module.release_size()
+    names, release = team.context.first(file_names(videos, out, suffix)), module.release_size()
     fps = fps or data.get("fps") or (release.fps if release else 16)
     for group, texts in _embedded(module, videos, share, embedding, length):
-        with module.inference(options.get("dtype")):
+        with module.inference(options.get("dtype")), team.context.splitting():
             for index in group:
                 _, prompts, own_seed = videos[index]
                 chunks = generate_chunks(module, [texts[each] for each in prompts], seed=own_seed, **options)
+                if team.context.rank:  # it helps, and the first rank writes
+                    deque(chunks, maxlen=0)
+                    continue
                 comment = as_comment({"prompts": [] if embedding else prompts, "seed": own_seed, **record}, suffix)
                 write_media(_as_arrays(chunks, counts[len(prompts)], zoom), names[index], fps, comment)
                 log.info(f"Wrote {storage.redact(os.fspath(names[index]))}")
     return names[0] if is_one else [names[index] for index in share]
 
 
-def _share(count: int, shard: int | None, num_shards: int | None, out: storage.Location | None) -> range:
+def _share(count: int, shard: int | None, num_shards: int | None, out: Any, team: sample_ranks.Team) -> range:
     """The videos of this process. One alone is not shared: each rank of a script may ask for its own."""
-    if count == 1 and shard is None and num_shards is None:
+    if team.context.size > 1:  # the launcher's ranks are taken
+        shard, num_shards = shard or 0, num_shards or 1
+    elif count == 1 and shard is None and num_shards is None:
         return range(1)
-    shard, ranks = launchers.own_share(0 if shard is None and num_shards == 1 else shard, num_shards)
-    share = range(shard, count, ranks or 1)
-    if (ranks or 1) > 1:
+    shard, shards = launchers.own_share(0 if shard is None and num_shards == 1 else shard, num_shards)
+    place, places = shard * team.groups + team.group, (shards or 1) * team.groups
+    share, who = range(place, count, places), "Rank" if team.context.size == 1 else "Group"
+    if places > 1:
         require(out, "Several ranks share these videos, so say where they go: --out FOLDER")
-        log.info(f"Rank {shard} of {ranks} makes {len(share)} of the {count} videos.")
+        if team.context.rank == 0:
+            log.info(f"{who} {place} of {places} makes {len(share)} of the {count} videos.")
     return share
 
 
