@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from torch.utils.data import IterableDataset, default_collate, get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from lightning_cosmos import contracts
 from lightning_cosmos.contracts import derive_seed
@@ -77,7 +77,7 @@ class BatchLoader:
         batch[contracts.SAMPLE_SEED] = [draw.seed for draw in request.draws]  # a list, so that it stays on the host
         for key in dict.fromkeys(itertools.chain(*rows)):
             with explained(RunError, f"{listed(names)} differ in {key}", "Make them alike."):
-                batch[key] = default_collate([row[key] for row in rows])
+                batch[key] = self.source.collate(key, [row[key] for row in rows])
         marks = {contracts.REPLACED: replaced, contracts.IS_FILLER: request.is_filler}
         return batch | {key: value for key, value in marks.items() if value}
 

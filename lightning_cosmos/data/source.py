@@ -2,6 +2,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
+from torch.utils.data import default_collate
+
 from lightning_cosmos import storage
 from lightning_cosmos.errors import RunError, explained
 
@@ -38,6 +40,10 @@ class SampleSource(ABC):
     def version(self, index: Any) -> str:
         """Changes with the sample's content, so that a resumed run can tell."""
         return ""
+
+    def collate(self, key: str, values: list[Any]) -> Any:
+        """One key of a batch, from its rows."""
+        return default_collate(values)
 
     def require_present(self) -> None:  # noqa: B027 (optional)
         """Called when a sample fails. Raise `RunError` if all are gone: the run then saves and stops."""

@@ -11,12 +11,12 @@ from lightning_cosmos.modules.muon import Muon
 from lightning_cosmos.modules.policy.augmentation import Augmentation
 from lightning_cosmos.modules.policy.module import PolicyModule
 from lightning_cosmos.modules.released import released_module
-from lightning_cosmos.modules.schedules import LambdaLinear
+from lightning_cosmos.modules.schedules import LambdaCosine, LambdaLinear
 
 if TYPE_CHECKING:
     from lightning_cosmos.runs.exporting import export_run
     from lightning_cosmos.runs.loading import load_module
 
 __all__ = ["CosmosModule", "DiffusionModule", "LambdaLinear", "ModelInputs", "export_run", "load_module"]
-__all__ += ["Augmentation", "Muon", "PolicyModule", "generate_chunks", "released_module"]
+__all__ += ["Augmentation", "LambdaCosine", "Muon", "PolicyModule", "generate_chunks", "released_module"]
 __getattr__ = _on_first_use(export_run="runs.exporting", load_module="runs.loading")

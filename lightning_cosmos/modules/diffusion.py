@@ -18,9 +18,10 @@ from lightning_cosmos.evaluation.keys import LEVEL_COUNT
 from lightning_cosmos.modules.fixed_levels import at_fixed_levels
 from lightning_cosmos.modules.generation import Generation
 from lightning_cosmos.modules.inputs import ModelInputs
-from lightning_cosmos.networks import CosmosDiT, LoRA, PixelTokenizer, TextEncoder, Tokenizer
+from lightning_cosmos.networks import LoRA, PixelTokenizer, TextEncoder, Tokenizer
 from lightning_cosmos.networks.encoders.base import PretrainedEncoder
 from lightning_cosmos.networks.fast.matrices import Shortcuts
+from lightning_cosmos.networks.recognition import network_of
 
 
 class DiffusionModule(Generation):
@@ -78,9 +79,7 @@ class DiffusionModule(Generation):
         for encoder in (self.tokenizer, text_encoder):
             if isinstance(encoder, PretrainedEncoder) and encoder.source is None:
                 encoder.source = self.pretrained
-        self.net = (
-            CosmosDiT.from_pretrained(str(pretrained), ema=pretrained_ema, meta_init=True) if net is None else net
-        )
+        self.net = network_of(str(pretrained), pretrained_ema) if net is None else net
         if lora is not None:
             lora.attach(self.net, self._network.added_weights() if pretrained else self._network.new_weights)
 
@@ -113,8 +112,11 @@ class DiffusionModule(Generation):
         inputs = self.model_inputs(batch)
         size, problem = len(inputs.latents), partial(self._problem, inputs)
         if levels := batch.get(LEVEL_COUNT, None if self.training else self.val_noise_levels):
-            return at_fixed_levels(batch, size, levels, self.objective, problem, self._scores)
+            return at_fixed_levels(batch, size, levels, self._objective_for(inputs.latents), problem, self._scores)
         return self._scores(batch, *problem(self._seeds(batch, size)))
+
+    def _objective_for(self, latents: Tensor) -> Objective:
+        return self.objective.at_size(*self._pixel_size(latents.shape[2:])[1:])
 
     def _problem(self, inputs: ModelInputs, seeds: Sequence[int]) -> tuple[Any, ...]:
         """The arguments of `Objective.losses`."""
@@ -127,7 +129,7 @@ class DiffusionModule(Generation):
             given_BT = self.conditioning.given_frames(for_conditions, T)
         if self.training:
             text = torch.where(self.conditioning.keeps_text(for_conditions)[:, None, None], text, self._no_text(text))
-        sigma_BT = self.objective.noise_levels(for_level, T)[:, None].expand(B, T)
+        sigma_BT = self._objective_for(latents).noise_levels(for_level, T)[:, None].expand(B, T)
         weights = () if weights_BT is None else (weights_BT,)  # an objective's own `losses` may take none
         net = bind(self.net, text, given_BT, extra)
         return net, latents, self._shaped_noise(noise, latents), sigma_BT, given_BT, *weights

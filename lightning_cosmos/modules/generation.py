@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_cosmos.contracts import Batch, derive_seed
+from lightning_cosmos.contracts import FPS, Batch, derive_seed
 from lightning_cosmos.diffusion import Conditioning
 from lightning_cosmos.errors import require
 from lightning_cosmos.modules.inference import Precision
@@ -34,6 +34,7 @@ class Generation(NegativePrompt):
         num_frames: int | None = None,
         height: int | None = None,
         width: int | None = None,
+        fps: float | None = None,
         given: Tensor | None = None,
         negative_prompt: str | Tensor | None = None,
         steps: int | None = 35,
@@ -51,6 +52,7 @@ class Generation(NegativePrompt):
             num_frames: Frames of each clip, the given ones included; 1 gives images.
             height: In pixels.
             width: In pixels.
+            fps: The frame rate, for a model that follows one, as Cosmos 3 does. By default that of the training clips.
             given: uint8 frames (B or 1, 3, n, H, W) that the clips start with.
             negative_prompt: What guidance steers away from. By default the model's own, or else no text.
             steps: Sampler steps. None is the model's own.
@@ -67,7 +69,9 @@ class Generation(NegativePrompt):
         num_frames, height, width = self.sample_size(num_frames, height, width)
         require(isinstance(prompts, str) or len(prompts), "There are no prompts. Give one or more; they may be empty.")
         self._check_extra(extra_inputs or {}, "`extra_inputs` (--extra_inputs FILE)")
-        text, size = self.embed(prompts), self.tokenizer.latent_size(num_frames, height, width)
+        require(fps is None or 0 < fps < float("inf"), f"fps is {fps}; use a positive number.")
+        clips = [(num_frames, height, width, fps := self.sample_fps(fps))]
+        text, size = self.embed(self.worded(prompts, clips)), self.tokenizer.latent_size(num_frames, height, width)
         latents = text.new_zeros(len(text), self.tokenizer.channels, *size, dtype=torch.float32)
         given_BT = text.new_zeros(len(text), size[0], dtype=torch.bool)
         if given is not None:
@@ -78,8 +82,9 @@ class Generation(NegativePrompt):
             )
             start = self._encode(given.to(self.device))
             latents[:, :, : start.shape[2]], given_BT[:, : start.shape[2]] = start, True
-        extra = {name: _rows(name, value, text) for name, value in (extra_inputs or {}).items()}
-        negative = None if negative_prompt is None else self.embed(negative_prompt)
+        extra_inputs = {**({FPS: [float(fps)]} if self._network.reads_fps else {}), **(extra_inputs or {})}
+        extra = {name: _rows(name, value, text) for name, value in extra_inputs.items()}
+        negative = None if negative_prompt is None else self.embed(self.worded(negative_prompt, clips, negative=True))
         with self.inference(dtype, compile, progress):
             inputs = ModelInputs(latents, text, given_BT, extra=extra)
             return self.tokenizer.decode(self.generate_latents(inputs, steps, guidance, seed, negative))
@@ -88,7 +93,8 @@ class Generation(NegativePrompt):
     def generate_like(self, batch: Batch, *, prompts: Sequence[str] | None, count: int, **options: Any) -> Tensor:
         """Generate clips of a batch's size, for `prompts` or its first captions, from its first frames if need be."""
         latents, text, given_BT, _, extra = self.model_inputs(batch)
-        text = self.embed(prompts) if prompts else text[:count]
+        clips = self._clip_formats(batch, len(latents))
+        text = self.embed(self.worded(prompts, clips)) if prompts else text[:count]
         rows, frames = torch.arange(len(text)) % len(latents), latents.shape[2]
         if given_BT is None:
             first = self.conditioning.needs_frames and frames > 1
@@ -96,8 +102,8 @@ class Generation(NegativePrompt):
         extra = {name: value[rows] if isinstance(value, Tensor) else value for name, value in extra.items()}
         inputs = ModelInputs(latents[rows], text, given_BT[rows], extra=extra)
         guidance = options.get("guidance", 0)
-        if (self._own_guidance() if guidance is None else guidance) and options.get("negative") is None:
-            options["negative"] = self._or_no_text(self._negative_for(batch, has_prompts=bool(prompts)), text)
+        if (self._own_guidance(frames) if guidance is None else guidance) and options.get("negative") is None:
+            options["negative"] = self._or_no_text(self._negative_for(batch, bool(prompts), clips), text)
         return self.tokenizer.decode(self.generate_latents(inputs, **options))
 
     @torch.no_grad()
@@ -114,13 +120,14 @@ class Generation(NegativePrompt):
         With a seed for each sample, each gets the noise that it would get alone. None stands for the model's own
         `steps`, `guidance` or `negative`.
         """
-        own_steps, own_guidance = self._own_steps(), self._own_guidance()
+        own_steps, own_guidance = self._own_steps(inputs.latents.shape[2]), self._own_guidance(inputs.latents.shape[2])
         steps, guidance = own_steps if steps is None else steps, own_guidance if guidance is None else guidance
         require(steps >= 1, f"steps is {steps}; use 1 or more.")
         latents, text, given_BT, _, extra = inputs
         given_BT = torch.zeros_like(latents[:, 0, :, 0, 0], dtype=torch.bool) if given_BT is None else given_BT
-        if negative is None:
-            negative = self._or_no_text(self.negative_embedding(), text) if guidance else text
+        if negative is None and guidance:
+            negative = self._or_no_text(self.negative_embedding(self._clip_formats(extra, 1, latents.shape[2:])), text)
+        negative = text if negative is None else negative
         text, negative = self._same_width(text, negative.expand(len(text), -1, -1))
         places = [(each, 0) for each in seed] if isinstance(seed, Sequence) else [(seed, i) for i in range(len(text))]
         noise = self._normals([derive_seed("sample", *place) for place in places], latents[0].numel())

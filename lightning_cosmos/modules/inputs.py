@@ -1,5 +1,6 @@
 """From a batch to what the training step and the sampler work on."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,10 @@ from lightning_cosmos.errors import InputError, require
 from lightning_cosmos.modules.start_weights import StartWeights
 from lightning_cosmos.networks import TextEncoder, Tokenizer
 from lightning_cosmos.networks.encoders.base import PretrainedEncoder
+from lightning_cosmos.networks.encoders.text import ClipFormat
 from lightning_cosmos.parallel.context import splitting_group
+
+_USUAL_FPS = 16.0
 
 
 class ModelInputs(NamedTuple):
@@ -40,12 +44,14 @@ class BatchInputs(StartWeights):
     text_encoder: TextEncoder | None
     extra_inputs: list[str]
     clip_size: tuple[int, ...] | None = None  # frames, height and width in training, if known
+    clip_fps: float | None = None  # likewise
+    _text_rows: int | None = None  # of the last batch that was encoded
 
     def setup(self, stage: str) -> None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         if isinstance(data, contracts.HasClipSize) and (size := data.clip_size):
             self.check_size(*size)
-            self.clip_size = size
+            self.clip_size, self.clip_fps = size, getattr(data, "clip_fps", None)
 
     def valid_sizes(self) -> tuple[range, range, range]:
         """The frames, heights and widths in pixels that the tokenizer and the network can take."""
@@ -75,10 +81,47 @@ class BatchInputs(StartWeights):
     def conditions(self, batch: Batch, count: int) -> tuple[Tensor, dict[str, Any]]:
         """The text embeddings and the extra inputs of a batch of so many samples."""
         text = batch.get(contracts.TEXT_EMBEDDINGS)
-        text = self.embed(batch.get(contracts.CAPTION) or [""] * count) if text is None else check_rows(text)
+        if text is None:
+            captions = batch.get(contracts.CAPTION) or [""] * count
+            text = self.embed(self.worded(captions, self._clip_formats(batch, len(captions))))
+            self._text_rows = text.shape[1]
+        else:
+            text = check_rows(text)
         extra = {name: batch[name] for name in (contracts.PADDING_MASK, *self.extra_inputs) if name in batch}
+        if self._network.reads_fps:
+            extra[contracts.FPS] = self._rates(batch).to(self.device, non_blocking=True).expand(count)
         self._check_extra(extra, "The batch")
         return text, extra
+
+    def sample_fps(self, fps: float | None = None) -> float:
+        """This frame rate, or for None that of the training clips."""
+        return fps or self.clip_fps or _USUAL_FPS
+
+    def worded(self, captions: Any, clips: Sequence[ClipFormat], negative: bool = False) -> Any:
+        """What the text encoder takes for captions of such clips: one for each, or one for all. Embeddings pass."""
+        if isinstance(captions, Tensor) or not clips or not self._words_captions():
+            return captions
+        texts = [captions] if isinstance(captions, str) else captions
+        return [self.text_encoder.worded(*pair, negative) for pair in zip(texts, itertools.cycle(clips))]  # type: ignore[union-attr]
+
+    def _words_captions(self) -> bool:
+        return getattr(self.text_encoder, "follows_clips", False)
+
+    def _clip_formats(self, batch: Batch, count: int, latent_size: Sequence[int] = ()) -> list[ClipFormat]:
+        """Of its first samples. There are none if the text encoder has no use for them, as this waits for the GPU."""
+        if not self._words_captions():
+            return []
+        size = self._pixel_size(latent_size or self._latent_size(batch))
+        return [(*size, fps) for fps in self._rates(batch)[:count].tolist()]
+
+    def _rates(self, batch: Batch) -> Tensor:
+        """Pictures have none, and get the usual one."""
+        rates = torch.as_tensor(batch.get(contracts.FPS, 0.0), dtype=torch.float32).reshape(-1)
+        return torch.where(rates > 0, rates, self.sample_fps())
+
+    def _pixel_size(self, latent_size: Sequence[int]) -> tuple[int, int, int]:
+        (frames, height, width), scale = latent_size, self.tokenizer.spatial
+        return 1 + (frames - 1) * self.tokenizer.temporal, height * scale, width * scale
 
     def is_image_batch(self, batch: Batch) -> bool:
         has_one = isinstance(batch, Mapping) and (contracts.IMAGES in batch) != (contracts.VIDEO in batch)
@@ -98,7 +141,8 @@ class BatchInputs(StartWeights):
 
     def flops_per_batch(self, batch: Batch) -> float:
         text = batch.get(contracts.TEXT_EMBEDDINGS)
-        text_tokens = text.shape[1] if text is not None else self.text_encoder.max_length if self.text_encoder else 0
+        encoded = self._text_rows or (self.text_encoder.max_length if self.text_encoder else 0)
+        text_tokens = encoded if text is None else text.shape[1]
         return len(self._clips(batch)) * self._network.training_flops(self._latent_size(batch), text_tokens)
 
     def init_args(self) -> dict[str, Any]:
@@ -109,6 +153,7 @@ class BatchInputs(StartWeights):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self.clip_size = self.clip_size or tuple(contracts.trained_on(checkpoint).get("clip_size", ())) or None
+        self.clip_fps = self.clip_fps or contracts.trained_on(checkpoint).get("fps")
 
     def _check_extra(self, extra: Mapping[str, Any], holder: str) -> None:
         for name in self.extra_inputs:

@@ -7,18 +7,21 @@ import torch
 from torch import nn
 
 from lightning_cosmos import storage
-from lightning_cosmos.diffusion import Conditioning
+from lightning_cosmos.diffusion import Conditioning, Cosmos3Flow
 from lightning_cosmos.errors import InputError, log, require
 from lightning_cosmos.modules.diffusion import DiffusionModule
 from lightning_cosmos.modules.sampling_settings import objective_class
 from lightning_cosmos.networks import (
     AnimaTextEncoder,
-    CosmosDiT,
+    Cosmos3DiT,
+    Cosmos3TextEncoder,
     Reason1TextEncoder,
     T5TextEncoder,
+    Wan22Tokenizer,
     WanTokenizer,
     sources,
 )
+from lightning_cosmos.networks.cosmos3.files import has_system_prompt
 from lightning_cosmos.networks.recognition import (
     ANIMA,
     Release,
@@ -26,6 +29,7 @@ from lightning_cosmos.networks.recognition import (
     has_text_adapter,
     is_released_file,
     named_release,
+    network_of,
     recognise,
     recorded_release,
 )
@@ -51,18 +55,24 @@ def released_module(
         arguments: Replace or add to those of the `DiffusionModule`.
     """
     source, ema = os.fspath(source), arguments.get("pretrained_ema")
-    net = arguments.pop("net", None) or CosmosDiT.from_pretrained(source, ema=ema, meta_init=True)
-    release, pipeline = _release_and_pipeline(net, source, ema, model, pipeline)
-    log.info(f"Taking {storage.redact(source)} as {release.name}.")
-    module = DiffusionModule(**{**_parts(release, pipeline), **arguments}, net=net, pretrained=source)
+    net = arguments.pop("net", None) or network_of(source, ema)
+    if isinstance(net, Cosmos3DiT):
+        require(model is None, f"{storage.redact(source)} is Cosmos 3, whose files tell its kind. Leave --model out.")
+        parts = _cosmos3_parts(net, os.fspath(pipeline or source))
+    else:
+        release, pipeline = _release_and_pipeline(net, source, ema, model, pipeline)
+        log.info(f"Taking {storage.redact(source)} as {release.name}.")
+        parts = _parts(release, pipeline)
+    module = DiffusionModule(**{**parts, **arguments}, net=net, pretrained=source)
     module.configure_model()
     return module.eval()
 
 
 def require_encoders(source: str, pipeline: storage.Location | None) -> None:
     """Refuse now what `released_module` would fail on only when it first needs the VAE."""
-    net = CosmosDiT.from_pretrained(source, meta_init=True)
-    _, pipeline = _release_and_pipeline(net, source, None, None, pipeline)
+    if not isinstance(net := network_of(source), Cosmos3DiT):
+        _, pipeline = _release_and_pipeline(net, source, None, None, pipeline)
+    pipeline = pipeline or source
     has_vae = (sources.locate(pipeline, "vae") / "vae").is_dir()
     require(has_vae, f"{storage.redact(pipeline)} has no VAE. Give the model's pipeline in --pretrained.")
 
@@ -89,6 +99,20 @@ def _parts(release: Release, pipeline: str) -> dict[str, Any]:
     return {
         "objective": objective_class(release)(sample_as=release.name, **release.objective),
         "tokenizer": WanTokenizer(source=pipeline),
-        "text_encoder": text_encoder(source=pipeline, dtype="bfloat16" if torch.cuda.is_available() else "float32"),
+        "text_encoder": text_encoder(source=pipeline, dtype=_text_dtype()),
         "conditioning": Conditioning(**_CONDITIONING.get(release.family, {})),
     }
+
+
+def _cosmos3_parts(net: Cosmos3DiT, pipeline: str) -> dict[str, Any]:
+    text_encoder = Cosmos3TextEncoder(source=pipeline, dtype=_text_dtype(), system_prompt=has_system_prompt(pipeline))
+    return {
+        "objective": Cosmos3Flow(loss_scale=10.0 if net.config["hidden_act"] == "relu2" else 1.0),  # Edge's and Nano's
+        "tokenizer": Wan22Tokenizer(source=pipeline),
+        "text_encoder": text_encoder,
+        "conditioning": Conditioning(frame_probabilities=[0.7, 0.2, 0.1], frame_dropout=0.0, text_dropout=0.1),
+    }
+
+
+def _text_dtype() -> str:
+    return "bfloat16" if torch.cuda.is_available() else "float32"

@@ -7,7 +7,7 @@ from lightning_cosmos.diffusion.sampling import AS_PRETRAINED, SampledObjective
 from lightning_cosmos.errors import log, require
 from lightning_cosmos.modules.text_path import TextPath
 from lightning_cosmos.networks import AnimaTextEncoder
-from lightning_cosmos.networks.recognition import ANIMA, Release, Size, named_release, recognise
+from lightning_cosmos.networks.recognition import ANIMA, Release, Size, named_release, recognise, usual_size
 from lightning_cosmos.storage.redaction import redact
 
 _USUAL_STEPS = 35
@@ -55,14 +55,19 @@ class SamplingSettings(TextPath):
         self._release()
         super().configure_model()
 
-    def sampling_options(self) -> dict[str, Any]:
+    def sampling_options(self, frames: int | None = None) -> dict[str, Any]:
         """The model's own arguments for `generate`, which `cosmos sample` uses unless it is given others."""
-        return {"guidance": self._own_guidance(), "steps": self._own_steps()}
+        return {"guidance": self._own_guidance(frames), "steps": self._own_steps(frames)}
 
     def release_size(self) -> Size | None:
         """The frames, height, width and frame rate of the released model that this one is sampled as."""
         release = self._release()
-        return release.size_of(self.pretrained or "") if release else None
+        return release.size_of(self.pretrained or "") if release else usual_size(self.net)
+
+    def sample_fps(self, fps: float | None = None) -> float:
+        """This frame rate, or for None that of the training clips, or else the released model's."""
+        usual = None if fps or self.clip_fps else self.release_size()
+        return usual.fps if usual else super().sample_fps(fps)
 
     def check_size(self, frames: int, height: int, width: int) -> None:
         """Refuse a size in pixels that the model cannot take, naming the nearest that it can."""
@@ -71,16 +76,19 @@ class SamplingSettings(TextPath):
             require(release.size.frames > 1, f"{release.name} makes images only, not {frames} frames. {remedy}")
         super().check_size(frames, height, width)
 
-    def _own(self, setting: str) -> Any:
+    def _own(self, setting: str, frames: int | None = None) -> Any:
         self._release()
-        return getattr(self.objective, setting) if isinstance(self.objective, SampledObjective) else None
+        if not isinstance(self.objective, SampledObjective):
+            return None
+        chosen = getattr(self.objective, setting)
+        return self.objective.usual(setting, frames) if chosen is None else chosen
 
-    def _own_guidance(self) -> float:
-        own = self._own("guidance")
+    def _own_guidance(self, frames: int | None = None) -> float:
+        own = self._own("guidance", frames)
         return (7.0 if self.tokenizer.spatial > 1 else 1.0) if own is None else own
 
-    def _own_steps(self) -> int:
-        return self._own("sampling_steps") or _USUAL_STEPS
+    def _own_steps(self, frames: int | None = None) -> int:
+        return self._own("sampling_steps", frames) or _USUAL_STEPS
 
 
 def objective_class(release: Release) -> type[EDM | RectifiedFlow]:

@@ -50,6 +50,7 @@ class Network(Recorded, nn.Module):
     init_seed = 0  # rank 0's reaches all ranks before `reset_parameters` fills weights on the meta device
     new_weights: Collection[str] = ()  # that the released files which it has loaded lack, wholly or in part
     reads_slots = False  # a policy then tells it what each frame holds, in the argument `slots`
+    reads_fps = False  # it then gets the frame rate of each clip, in the argument `fps`
     prediction = "velocity"  # what an export records that its weights put out
     block_runner: Any = None  # lent by `FastPath` for a training step, or by `SamplingPath`
     _shortcuts = NO_SHORTCUTS

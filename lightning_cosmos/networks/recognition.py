@@ -4,6 +4,8 @@ from torch import nn
 
 from lightning_cosmos.errors import InputError
 from lightning_cosmos.networks import sources
+from lightning_cosmos.networks.cosmos3.dit import Cosmos3DiT
+from lightning_cosmos.networks.cosmos3.files import holds_cosmos3
 from lightning_cosmos.networks.predict.dit import CosmosDiT
 from lightning_cosmos.networks.predict.files import (
     open_pretrained,
@@ -22,10 +24,29 @@ __all__ = [
     "has_text_adapter",
     "is_released_file",
     "named_release",
+    "network_of",
     "recognise",
     "recorded_release",
     "text_adapter_entries",
+    "usual_size",
 ]
+
+
+_EDGE_SIZE, _NANO_SIZE = Size(121, 480, 832, 24.0), Size(189, 720, 1280, 24.0)
+
+
+def network_of(source: str, ema: bool | None = None) -> CosmosDiT | Cosmos3DiT:
+    """Of the class and sizes that the source holds, with no weights yet."""
+    if holds_cosmos3(source):
+        return Cosmos3DiT.from_pretrained(source, meta_init=True)
+    return CosmosDiT.from_pretrained(source, ema=ema, meta_init=True)
+
+
+def usual_size(net: nn.Module) -> Size | None:
+    """Of a network whose class is enough to tell it."""
+    if not isinstance(net, Cosmos3DiT):
+        return None
+    return _EDGE_SIZE if net.config["hidden_act"] == "relu2" else _NANO_SIZE
 
 
 def named_release(name: str) -> Release:

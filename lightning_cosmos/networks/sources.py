@@ -62,6 +62,7 @@ def _download(url: str, parts: tuple[str, ...], whole: bool = False) -> Path:
         fs, root = storage.filesystem(url)
         files = [file.removeprefix(f"{root}/") for file in fs.find(root)]
         folders = sorted({os.path.dirname(file) for file in files})
+    files += ["model_index.json"] if files and "model_index.json" in names and not whole else []
     for folder in folders or [""]:  # a leftover index or plain file would hide the present weights
         for old in (target / folder).glob("*"):
             if old.suffix in (".json", ".safetensors") and str(old.relative_to(target)) not in (files or names):
@@ -89,7 +90,7 @@ def _from_hub(source: str, parts: tuple[str, ...]) -> Path:
             return fetch(inner, f"{inner}/*")
         if not parts:
             return fetch("*")
-        folder = fetch("config.json", *(f"{part}/*" for part in parts))
+        folder = fetch("config.json", "model_index.json", *(f"{part}/*" for part in parts))
         if (folder / parts[0]).is_dir():
             return folder
         folder = fetch("*.json", "*.model", "merges.txt", "*.safetensors")  # a repository of one model

@@ -24,7 +24,8 @@ from lightning_cosmos.modules.start_weights import (
     stored_parts,
     stored_prediction,
 )
-from lightning_cosmos.networks import AnimaTextEncoder, CosmosDiT, LoRA, Network, lora_files, sources
+from lightning_cosmos.networks import AnimaTextEncoder, Cosmos3DiT, Cosmos3TextEncoder, CosmosDiT, LoRA, Network, lora_files, sources
+from lightning_cosmos.networks.cosmos3.folder import BaseFolder
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.networks.network import Pretrained
 from lightning_cosmos.networks.recognition import (
@@ -32,6 +33,7 @@ from lightning_cosmos.networks.recognition import (
     by_shapes,
     has_text_adapter,
     named_release,
+    network_of,
     recognise,
     text_adapter_entries,
 )
@@ -61,6 +63,8 @@ class ExportWeights:
     outside: Tensors = field(default_factory=dict)  # the module's other weights
     is_subclass: bool = False
     text_adapter: str | None = None  # where Anima's is
+    pipeline: str | None = None  # the folder with the rest of Cosmos 3, which its export copies
+    system_prompt: bool | None = None  # whether that run trained with one
 
     def of_the_text_path(self) -> Tensors:
         """What a single file of Anima holds beside the network. Other programs know the model by it."""
@@ -73,6 +77,20 @@ class ExportWeights:
             raise InputError(f"Anima's text adapter cannot be read ({error}). {remedy}") from error
         require(entries, f"{storage.redact(self.text_adapter)} holds no text adapter. {remedy}")
         return entries
+
+    def base_folder(self, format: str) -> BaseFolder | None:
+        """What an export of Cosmos 3 in this format is a copy of, if anything."""
+        if not isinstance(self.net, Cosmos3DiT):
+            return None
+        remedy = "Use --format diffusers, which NVIDIA's code reads too, or for adapters --format lora."
+        require(format in ("diffusers", "lora"), f"Cosmos 3 has no {format} format. {remedy}")
+        if format == "lora" or not self.pipeline:
+            return None
+        is_gone = os.path.isabs(self.pipeline) and not os.path.exists(self.pipeline)
+        require(not is_gone, f"The text tower and the VAE are in {self.pipeline}, which is gone. Give --pretrained PATH")
+        folder = BaseFolder(self.pipeline)
+        self.net.check_base(folder.config, self.pipeline)
+        return folder
 
     def whole(self, files: lora_files.Choice) -> Tensors:
         """The network's, with all adapters merged."""
@@ -104,11 +122,13 @@ class ExportWeights:
 
 
 def of_a_model(source: str) -> ExportWeights:
-    net = CosmosDiT.from_pretrained(source, meta_init=True)
+    net = network_of(source)
     base = net.open_weights(source, None).merged(None, source)
     net.prediction = base.prediction
     net.check_settings()
     net.check_weights(base.weights, source, base.name_in_file)
+    if isinstance(net, Cosmos3DiT):
+        return ExportWeights(net, sources.portable(source), base, pipeline=sources.portable(source))
     release = recognise(net, source)
     net.release = release.name if release else None
     adapter = source if release is ANIMA and has_text_adapter(source) else None
@@ -142,7 +162,12 @@ def of_a_run(checkpoint: dict[str, Any], ema: bool, pretrained: storage.Location
     adapter = _text_adapter(stored, pretrained)
     if isinstance(module.net, CosmosDiT):
         module.net.release = ANIMA.name if adapter else _release_of(module.net, checkpoint, source)
-    return ExportWeights(module.net, source, base, module.lora, own, changed, outside, is_subclass, adapter)
+    weights = ExportWeights(module.net, source, base, module.lora, own, changed, outside, is_subclass, adapter)
+    if isinstance(module.net, Cosmos3DiT):
+        encoder = _encoder_arguments(stored, Cosmos3TextEncoder)
+        holder = pretrained or encoder.get("source") or checkpoint.get(SOURCE_KEY)
+        weights.pipeline, weights.system_prompt = holder and os.fspath(holder), encoder.get("system_prompt")
+    return weights
 
 
 def _release_of(net: CosmosDiT, checkpoint: dict[str, Any], base: str | None) -> str | None:
@@ -155,9 +180,14 @@ def _release_of(net: CosmosDiT, checkpoint: dict[str, Any], base: str | None) ->
     return release.name if release else None
 
 
-def _text_adapter(arguments: dict[str, Any], pretrained: storage.Location | None) -> str | None:
+def _encoder_arguments(arguments: dict[str, Any], kind: type) -> dict[str, Any]:
+    """Those of the module's text encoder, if it is of this kind."""
     encoder = arguments.get("text_encoder")
-    if not isinstance(encoder, dict) or encoder.get("class_path") != class_path(AnimaTextEncoder):
+    return encoder["init_args"] if isinstance(encoder, dict) and encoder.get("class_path") == class_path(kind) else {}
+
+
+def _text_adapter(arguments: dict[str, Any], pretrained: storage.Location | None) -> str | None:
+    if not (encoder := _encoder_arguments(arguments, AnimaTextEncoder)):
         return None
-    holder = encoder["init_args"].get("adapter") or encoder["init_args"].get("source")
+    holder = encoder.get("adapter") or encoder.get("source")
     return os.fspath(pretrained) if pretrained and not os.path.exists(holder or "") else holder

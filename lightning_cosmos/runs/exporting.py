@@ -11,7 +11,8 @@ from lightning_cosmos.checkpoints.io import open_weights
 from lightning_cosmos.errors import listed, log, require
 from lightning_cosmos.modules.policy.description import POLICY_KEY
 from lightning_cosmos.modules.policy.files import MODEL_FILE, prefix_beside
-from lightning_cosmos.networks import lora_files
+from lightning_cosmos.networks import Cosmos3DiT, lora_files
+from lightning_cosmos.networks.cosmos3.folder import BaseFolder
 from lightning_cosmos.networks.sources import WEIGHT_FILES
 from lightning_cosmos.networks.weight_files import DIFFUSERS_STEM, EXTRA_FILE, LORA_FILE, write_safetensors
 from lightning_cosmos.runs import export_weights
@@ -83,9 +84,23 @@ def export_run(
     at_base = weights.source and storage.normalize(weights.source) in (place, place.removesuffix("/transformer"))
     role = "the base that this run's checkpoints need" if checkpoint else "the model that is being exported"
     require(not at_base, f"{place} is {role}. Choose another place.")
-    _write(weights, lora, checkpoint, place, layout, getattr(torch, dtype), pretrained)
+    if base := weights.base_folder(layout):
+        _check_place(base, weights.pipeline, place, overwrite)
+    _write(weights, lora, checkpoint, place, layout, getattr(torch, dtype), pretrained, base)
     _warn_of_gaps(weights, layout)
     return place
+
+
+def _check_place(base: BaseFolder, source: str | None, place: str, overwrite: bool) -> None:
+    """Both ways round, copying the base to `place` could replace or add to the base's own files."""
+    root = base.root if storage.is_local(str(source)) else storage.normalize(str(source))
+    ours, theirs = (f"{os.path.realpath(each) if storage.is_local(each) else each}/" for each in (place, root))
+    replaced = sorted(base.names().intersection(storage.list_names(place)))
+    require(
+        not ours.startswith(theirs) and not any(theirs.startswith(f"{ours}{name}/") for name in replaced),
+        f"{place} overlaps {storage.redact(str(source))}, which the export copies. Choose another place.",
+    )
+    require(overwrite or not replaced, f"{place} has {listed(replaced)} already. Choose another place, or add --overwrite.")
 
 
 def _write(
@@ -96,6 +111,7 @@ def _write(
     layout: str,
     dtype: torch.dtype,
     pretrained: storage.Location | None,
+    base: BaseFolder | None,
 ) -> None:
     changes, left = weights.adapters(files, layout) if layout in lora_files.FORMATS else (None, weights.outside)
     whole = {} if changes else weights.whole(files)
@@ -107,14 +123,15 @@ def _write(
         return {k: t.to(dtype if t.is_floating_point() else t.dtype, copy=True) for k, t in tensors.items()}
 
     folder, file = (storage.parent(place), storage.name(place)) if layout in _FILES else (place, "")
-    marker, extra = (file, f"{file}.{EXTRA_FILE}") if file else ("config.json", EXTRA_FILE)
+    marker, extra = (file, f"{file}.{EXTRA_FILE}") if file else (base.marker if base else "config.json", EXTRA_FILE)
+    copied = base.names() if base else set()
     is_policy = POLICY_KEY in checkpoint
     of_policy = [prefix_beside(file) + name for name in POLICY_FILES if layout == "nvidia"]
 
     def is_earlier(name: str) -> bool:
         is_shard = not file and name.startswith(DIFFUSERS_STEM)
         return (
-            name in (marker, extra) or is_shard or (name in of_policy and storage.exists(f"{folder}/{of_policy[-1]}"))
+            name in (marker, extra, *copied) or is_shard or (name in of_policy and storage.exists(f"{folder}/{of_policy[-1]}"))
         )
 
     with staged(folder, marker, is_earlier) as stage:
@@ -123,6 +140,8 @@ def _write(
         target = storage.join(stage, file) if file else stage
         if changes:
             lora_files.write_lora(changes, layout, target, dtype, **notes)
+        elif base:
+            base.write_copy(cast(whole), weights.net.config, weights.net.prediction, weights.system_prompt, target)
         else:
             weights.net.write_weights(cast(whole), layout, target)
         if is_policy and of_policy:
@@ -149,6 +168,11 @@ def _warn_of_gaps(weights: ExportWeights, layout: str) -> None:
         log.warning(
             f"this export leaves out the text adapter of {storage.redact(weights.text_adapter)}, which may not be that "
             "of Anima's pipeline. --format nvidia holds it."
+        )
+    if layout == "diffusers" and isinstance(weights.net, Cosmos3DiT) and not weights.pipeline:
+        log.warning(
+            "this export has the generator alone, as the run names no Cosmos 3 folder with a text tower. "
+            "--model.pretrained takes it; diffusers' pipeline does not."
         )
     if weights.net.prediction != "velocity":
         log.warning(

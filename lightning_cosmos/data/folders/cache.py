@@ -1,6 +1,6 @@
 """What a folder's entries are called in a cache, and filling it with those that it lacks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
@@ -25,9 +25,9 @@ def _variant(tokenizer: str, kind: str, bucket: Bucket, fps: float | None) -> st
 
 
 class LatentCache(TensorCache):
-    def __init__(self, folder: str, settings: ClipSettings, tokenizer: str, text_encoder: str | None) -> None:
-        """`tokenizer` and `text_encoder` are fingerprints."""
-        self.settings, self.text_encoder = settings, text_encoder
+    def __init__(self, folder: str, settings: ClipSettings, tokenizer: str, text_encoder: str | None, worded: Callable[..., str] | None = None) -> None:
+        """`tokenizer` and `text_encoder` are fingerprints. `worded` is that text encoder's, if it has its own."""
+        self.settings, self.text_encoder, self._worded = settings, text_encoder, worded
         options = {
             **{f"data.{name}": getattr(settings, name) for name in ("num_frames", "height", "width", "fps")},
             "data.clip_stride": settings.stride,
@@ -49,7 +49,10 @@ class LatentCache(TensorCache):
     def text_name(self, entry: Entry) -> str:
         if entry.embedding:
             return f"text/{key(entry.embedding, entry.embedding_stamp)}.safetensors"
-        return self._caption_name(entry.caption)
+        return self._caption_name(self._text(entry.caption, entry))
+
+    def _text(self, caption: str, entry: Entry, negative: bool = False) -> str:
+        return self._worded(caption, self.settings.clip_format(entry), negative) if self._worded else caption
 
     def _caption_name(self, caption: str) -> str:
         return f"text/{key(self.text_encoder, caption)}.safetensors"
@@ -120,20 +123,24 @@ class LatentCache(TensorCache):
         share: tuple[int, int],
         workers: int,
     ) -> None:
-        """Cache the training folder, then any validation folder, and `captions` that belong to no file.
+        """Cache the training folder, then any validation folder, and `captions`, which are negative prompts.
 
         `model` has a `tokenizer` and a `text_encoder`.
         """
         bare = next((entry.path for _, entries in folders for entry in entries if entry.embedding is None), None)
         require(bare is None or model.text_encoder, f"{bare} has no text embedding. Add it, or set a text encoder.")
         self.write_manifest(*(entries for _, entries in folders))
-        texts: dict[str, Any] = {self._caption_name(c): (c, partial(str, c)) for c in captions if model.text_encoder}
+        formats = {self.settings.clip_format(entry): entry for _, entries in folders for entry in entries}
+        standing = [self._text(caption, entry, negative=True) for caption in captions for entry in formats.values()]
+        standing += model.text_encoder.standing_captions() if bare else []
+        texts: dict[str, Any] = {self._caption_name(c): (c, partial(str, c)) for c in standing if model.text_encoder}
         clips: dict[str, Any] = {}
         for root, entries in folders:
             files = UnchangedFiles(storage.normalize(root), self.settings)
             for entry in entries:
                 path, text = storage.join(root, entry.path), storage.join(root, entry.embedding or entry.path)
-                texts[self.text_name(entry)] = text, partial(files.text, entry)
+                worded = entry._replace(caption=self._text(entry.caption, entry))
+                texts[self.text_name(entry)] = text, partial(files.text, worded)
                 for start in self.settings.starts(entry):
                     clips[self.latent_name(entry, start)] = path, partial(files.pixels, entry, start)
 

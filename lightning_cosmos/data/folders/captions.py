@@ -15,6 +15,10 @@ from lightning_cosmos.storage.reading import UnreadableFile, decode_text, read_w
 MAX_CAPTION_CHARACTERS = 20_000  # text encoders read 512 tokens, about 2,500 characters
 MAX_JSON_CAPTION_BYTES = 1 << 20
 
+# Keys of the JSON captions that Cosmos 3 trains on. An object with two of them is one caption, as it is.
+_STRUCTURED_KEYS = {"subjects", "background_setting", "lighting", "aesthetics", "cinematography", "style_medium"}
+_STRUCTURED_KEYS |= {"context", "actions", "segments", "temporal_caption"}
+
 Warn = Callable[[str], None]  # takes what the user should know about a file that was read all the same
 
 
@@ -59,6 +63,7 @@ def first_caption(record: Mapping[str, Any], columns: Sequence[str], warn: Warn)
     for column in columns:
         value = record.get(column)
         for text in value if isinstance(value, list) else () if value is None else (value,):
+            text = _structured(text) or text
             if not isinstance(text, str):
                 raise UnreadableFile(f"has a caption in `{column}` that is not a string; write it as one string")
             # Half of an escaped emoji would crash whatever encodes the caption later.
@@ -85,14 +90,22 @@ def no_caption_column(seen: Sequence[str], wanted: str | None) -> str:
 def _json_caption(content: Any, column: str | None, warn: Warn) -> str:
     """Keys may sit one level down, under a captioner's name."""
     record: dict[str, Any] = {}
+    wanted = [column_name(column)] if column else [*names.CAPTION_COLUMNS, *names.CAPTION_LENGTHS]
+    if not column and (whole := _structured(content)) and set(wanted).isdisjoint(map(column_name, content)):
+        content = whole
     for key, value in content.items() if isinstance(content, dict) else [("caption", content)]:
+        value = (column_name(key) in wanted and _structured(value)) or value
         inner = {f"{key}.{name}": item for name, item in value.items()} if isinstance(value, dict) else {key: value}
         record |= {column_name(name): item for name, item in inner.items() if _is_text(item)}
-    wanted = [column_name(column)] if column else [*names.CAPTION_COLUMNS, *names.CAPTION_LENGTHS]
     keys = [key for name in wanted for key in record if f".{key}".endswith(f".{name}")]
     if not keys:
         raise UnreadableFile(no_caption_column(list(record or (content if isinstance(content, dict) else ())), column))
     return first_caption(record, keys, warn)
+
+
+def _structured(value: Any) -> str | None:
+    is_structured = isinstance(value, dict) and len(_STRUCTURED_KEYS.intersection(value)) > 1
+    return json.dumps(value, ensure_ascii=False) if is_structured else None
 
 
 def _is_text(value: Any) -> bool:

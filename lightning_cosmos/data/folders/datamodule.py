@@ -126,6 +126,12 @@ class FolderDataModule(StreamDataModule):
         has_clips = not self.train_entries or self.train_entries.get("video")
         return self.settings.num_frames if has_clips else 1, self.settings.height, self.settings.width
 
+    @property
+    def clip_fps(self) -> float | None:
+        """That of the clips that previews show."""
+        shown = self.train_entries.get(self._preview_bucket(), ()) if self.train_entries else ()
+        return self.settings.fps or next((entry.fps for entry in shown[:1] if entry.kind == "video"), None)
+
     def folder(self, run_folder: str | None = None) -> str | None:
         """Where the files are, if anywhere."""
         if self.root is not None or not self.demo_files:
@@ -183,7 +189,8 @@ class FolderDataModule(StreamDataModule):
         require(hasattr(module, "tokenizer"), "data.cache needs a model with a tokenizer, such as DiffusionModule.")
         self.plan.adapt_to(module)
         text = module.text_encoder and module.text_encoder.fingerprint()
-        return LatentCache(str(self.cache), self.settings, module.tokenizer.fingerprint(), text)
+        worded = module.text_encoder.worded if getattr(module.text_encoder, "follows_clips", False) else None
+        return LatentCache(str(self.cache), self.settings, module.tokenizer.fingerprint(), text, worded)
 
     @property
     def _module(self) -> Any:
@@ -228,6 +235,8 @@ class FolderDataModule(StreamDataModule):
             files = self.latent_cache(self._module)
             entries = files.usable(entries)
             require(entries, f"The cache {self.cache} holds no clip of this length. Run `cosmos prepare` again.")
+            if encoder and encoder.standing_captions():
+                encoder.cached = files.embeddings_of
         else:
             bare = [entry.path for entry in entries if entry.embedding is None]
             if 0 < len(bare) < len(entries):
@@ -240,7 +249,9 @@ class FolderDataModule(StreamDataModule):
         untitled = sum(not entry.caption and not entry.embedding for entry in entries)
         if untitled and (folder is None or 2 * untitled <= len(entries)):  # `index` has warned of more
             self._say(f"No caption for {untitled} of {len(entries)}; those train with empty text")
-        return FolderSamples(files, entries, text_length, storage.normalize(str(self.cache or folder)))
+        varies = encoder and encoded and self.cache and encoder.padded_length(1) != text_length
+        place = storage.normalize(str(self.cache or folder))
+        return FolderSamples(files, entries, text_length, place, encoder.padded_length if encoder and varies else None)
 
     def preview_batches(self, count: int) -> list[dict[str, Any]]:
         """So many samples in all, shared among the commonest sizes. The first batch is of `clip_size`."""
@@ -293,9 +304,7 @@ class FolderDataModule(StreamDataModule):
     def state_dict(self) -> dict[str, Any]:
         if not (state := super().state_dict()):
             return state
-        shown = self.train_entries.get(self._preview_bucket(), ())
-        fps = self.settings.fps or next((entry.fps for entry in shown[:1] if entry.kind == "video"), None)
-        return {**state, "text_length": self._samples.text_length, "fps": fps}
+        return {**state, "text_length": self._samples.text_length, "fps": self.clip_fps}
 
 
 def _counted(count: int, noun: str) -> str:

@@ -1,5 +1,6 @@
 """A folder's clips and images as samples."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,11 @@ class ClipSettings:
             return self.buckets.bucket(entry)
         return Bucket(self.width, self.height, 1 if entry.kind == "image" else self.num_frames)
 
+    def clip_format(self, entry: Entry) -> tuple[int, int, int, float]:
+        """Frames, height, width and frame rate, as a model gets them."""
+        width, height, frames = self.bucket(entry)
+        return frames, height, width, float(np.float32(self.fps or entry.fps))
+
     def starts(self, entry: Entry) -> range:
         """The frames at which a clip of this file may start."""
         if entry.kind == "image":
@@ -41,8 +47,12 @@ class ClipSettings:
 
 
 class FolderSamples(SampleSource):
-    def __init__(self, files: Any, entries: list[Entry], text_length: int, folder: str) -> None:
-        """`files` is a `FileSamples` or a `LatentCache`, which reads from `folder`."""
+    def __init__(self, files: Any, entries: list[Entry], text_length: int, folder: str, padded_length: Callable[[int], int] | None = None) -> None:
+        """`files` is a `FileSamples` or a `LatentCache`, which reads from `folder`.
+
+        With `padded_length`, a batch's texts get that many rows for the longest, in place of `text_length`.
+        """
+        self.padded_length = padded_length
         self.files, self.entries, self.text_length, self.folder = files, entries, text_length, folder
 
     def __len__(self) -> int:
@@ -69,13 +79,21 @@ class FolderSamples(SampleSource):
         starts = settings.starts(entry)
         clip, text = self.files.load(entry, starts[contracts.derive_seed(seed, "start") % len(starts)])
         is_image = settings.bucket(entry).frames == 1 if settings.buckets else entry.kind == "image"
+        if text is not None and not self.padded_length:
+            text = with_rows(text, self.text_length)
         return {
             **({contracts.IMAGES: clip.squeeze(1)} if is_image else {contracts.VIDEO: clip}),
             **({contracts.SAMPLE_BUCKET: self.bucket(entry)} if settings.buckets else {}),
-            **({} if text is None else {contracts.TEXT_EMBEDDINGS: with_rows(text, self.text_length)}),
+            **({} if text is None else {contracts.TEXT_EMBEDDINGS: text}),
             contracts.CAPTION: entry.caption,
             contracts.FPS: torch.tensor(settings.fps or entry.fps),
         }
+
+    def collate(self, key: str, values: list[Any]) -> Any:
+        if key == contracts.TEXT_EMBEDDINGS and self.padded_length:
+            rows = self.padded_length(max(map(len, values)))
+            values = [with_rows(text, rows) for text in values]
+        return super().collate(key, values)
 
 
 def _bytes_held(frame: np.ndarray) -> int:

@@ -13,7 +13,7 @@ from lightning_cosmos.kernels.cross_attention import text_lengths
 from lightning_cosmos.kernels.dispatch import ceil_div
 from lightning_cosmos.networks.cosmos3 import files, positions
 from lightning_cosmos.networks.cosmos3.folder import write_folder
-from lightning_cosmos.networks.cosmos3.layers import Block, DomainLinear, TimeEmbedding, rms_norm
+from lightning_cosmos.networks.cosmos3.layers import Block, DomainLinear, JointAttention, TimeEmbedding, rms_norm
 from lightning_cosmos.networks.fast.eligibility import is_stock
 from lightning_cosmos.networks.fast.matrices import Shortcuts
 from lightning_cosmos.networks.lora import is_adapter
@@ -197,6 +197,11 @@ class Cosmos3DiT(Network):
     def stacked_blocks(self) -> nn.ModuleList:
         return self.layers
 
+    def heads_to_split(self) -> int:
+        """Another kind of block might mix tokens without knowing that it has only some."""
+        are_ours = all(sharding.own_class(each) is Block and type(each.self_attn) is JointAttention for each in self.layers)
+        return self.config["num_key_value_heads"] if are_ours else 0
+
     def takes_shortcuts(self) -> bool:
         return type(self) is Cosmos3DiT and "forward" not in vars(self) and is_stock(self)
 
@@ -253,10 +258,11 @@ class Cosmos3DiT(Network):
             rows = self.action_proj_in(actions, action_domain) + self.action_modality_embed
             x = torch.cat([x, (rows + self._time(level, given_BK.bool())).to(x.dtype)], dim=1)
             places = torch.cat([places, positions.action_positions(K, state_rows, lengths, fps, config)], dim=1)
-        rope = positions.rope_table(places.flatten(0, 1), config).unflatten(0, (B, -1))
 
-        x = self.run_blocks(x.unsqueeze(1), text, lengths, rope, text_rope).squeeze(1)
-        x = rms_norm(x, self.norm_moe_gen.weight, config["rms_norm_eps"])
+        split = self.split_tokens(1, x.shape[1])
+        rope = positions.rope_table(split.share(places, 1).flatten(0, 1), config).unflatten(0, (B, -1))
+        x = self.run_blocks(split.share(x, 1).unsqueeze(1), text, lengths, rope, text_rope, split=split).squeeze(1)
+        x = split.whole(rms_norm(x, self.norm_moe_gen.weight, config["rms_norm_eps"]), 1)
         video = self.proj_out(x[:, :video_tokens]).reshape(B, *grid, p, p, C).permute(0, 6, 1, 2, 4, 3, 5)
         video = video.reshape(B, C, T, grid[1] * p, grid[2] * p)[..., :H, :W]
         video = video if given_BT is None else video.masked_fill(given_BT[:, None, :, None, None], 0)

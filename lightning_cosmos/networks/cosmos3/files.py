@@ -13,6 +13,7 @@ from lightning_cosmos.networks import sources, state_dicts, weight_files
 from lightning_cosmos.storage.redaction import redact
 
 CLASS_NAME = "Cosmos3OmniTransformer"
+PIPELINE_FILE, SYSTEM_PROMPT_KEY = "model_index.json", "default_use_system_prompt"
 PREDICTION_KEY = "_cosmos_prediction"  # in an export's config.json, unless it is the velocity
 # What diffusers takes for a setting that a config.json leaves out. They are Nano's.
 DEFAULTS: dict[str, Any] = {
@@ -58,6 +59,12 @@ def read_json(file: Path) -> dict[str, Any]:
 def holds_cosmos3(source: str) -> bool:
     file = transformer_folder(source) / "config.json"
     return file.is_file() and read_json(file).get("_class_name") == CLASS_NAME
+
+
+def has_system_prompt(source: str) -> bool:
+    """Whether diffusers' pipeline gives this folder's model one, unless it is told otherwise."""
+    file = sources.locate(source, "transformer") / PIPELINE_FILE
+    return not file.is_file() or bool(read_json(file).get(SYSTEM_PROMPT_KEY, True))
 
 
 def read_config(source: str) -> dict[str, Any]:

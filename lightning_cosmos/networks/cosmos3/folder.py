@@ -12,10 +12,9 @@ from lightning_cosmos import storage
 from lightning_cosmos.errors import log, require
 from lightning_cosmos.networks import sources, weight_files
 from lightning_cosmos.networks.cosmos3 import files
+from lightning_cosmos.networks.cosmos3.files import PIPELINE_FILE, SYSTEM_PROMPT_KEY
 from lightning_cosmos.networks.weight_files import DIFFUSERS_STEM, EXPORT_VERSION, EXPORT_VERSION_KEY
 
-PIPELINE_FILE = "model_index.json"
-SYSTEM_PROMPT_KEY = "default_use_system_prompt"
 _ROOT_INDEX = "model.safetensors.index.json"  # NVIDIA's loader takes it before the transformer's own
 _ACTION_SETTINGS = ("action_gen", "action_dim", "num_embodiment_domains")
 

@@ -3,6 +3,7 @@
 Tokens are (B, 1, S, D): the patches of all frames and then any actions, as one frame, since no layer tells them apart.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from lightning_cosmos.kernels.head_norm import normalise_heads
 from lightning_cosmos.kernels.joint_attention import attend_jointly
 from lightning_cosmos.networks.fast.matrices import Matrix, StackedBlock, matrix_of
 from lightning_cosmos.networks.projection import Projection, any_wrapped, project
+from lightning_cosmos.parallel.context import UNSPLIT, Split
 
 _TIME_WAVES = 128
 
@@ -85,15 +87,15 @@ class JointAttention(nn.Module):
         return [part[0].unflatten(0, rope.shape[:2]) for part in parts]
 
     def forward(
-        self, x: Tensor, text_BL2GE: Tensor, lengths: Tensor, rope: Tensor, text_rope: Tensor, m: Mapping[str, Matrix]
+        self, x: Tensor, text_BL2GE: Tensor, lengths: Tensor, rope: Tensor, text_rope: Tensor, m: Mapping[str, Matrix], split: Split,
     ) -> Tensor:
         norms = m["qk_norms"].weight.view(-1, 1, self.head_dim)
         (q,) = self._heads(x, m["q"], norms[0], rope, self.add_q_proj)
         k, v = self._heads(x, m["kv"], norms[1], rope, self.add_k_proj, self.add_v_proj)
-        text_k, text_v = text_BL2GE.unbind(2)
+        text_k, text_v = map(split.own_heads, text_BL2GE.unbind(2))
         if self.k_norm_und_for_gen is not None:
             (text_k,) = normalise_heads(text_k.unsqueeze(2), norms[2], text_rope, self.eps)
-        attended = attend_jointly(q, k, v, text_k, text_v, lengths)
+        attended = split.attend(functools.partial(attend_jointly, text_k=text_k, text_v=text_v, lengths=lengths), q, k, v)
         return project(attended.reshape(*x.shape[:3], -1), m["out"], self.to_add_out)
 
 
@@ -118,9 +120,9 @@ class Block(StackedBlock):
     def read_text(self, text: Tensor, matrices: dict[str, Matrix]) -> Tensor:
         return self.own_text(text).contiguous()
 
-    def __call__(self, x: Tensor, text: Tensor, *rest: Any) -> Tensor:
+    def __call__(self, x: Tensor, text: Tensor, *rest: Any, **options: Any) -> Tensor:
         """`forward` must not see the index, or each block would be compiled on its own."""
-        return super().__call__(x, self.own_text(text), *rest)
+        return super().__call__(x, self.own_text(text), *rest, **options)
 
     def forward(
         self,
@@ -130,10 +132,12 @@ class Block(StackedBlock):
         rope: Tensor,
         text_rope: Tensor,
         matrices: dict[str, Matrix] | None = None,
+        *,
+        split: Split = UNSPLIT,
     ) -> Tensor:
         m = matrices or {name: matrix_of(layers) for name, layers in self.stacks().items()}
         first, second = m["norms"].weight.view(2, -1).unbind()
-        x = x + self.self_attn(rms_norm(x, first, self.eps), text, lengths, rope, text_rope, m)
+        x = x + self.self_attn(rms_norm(x, first, self.eps), text, lengths, rope, text_rope, m, split)
         return x + self.mlp_moe_gen(rms_norm(x, second, self.eps), m)
 
 

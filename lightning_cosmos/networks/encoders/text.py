@@ -32,6 +32,11 @@ class TextEncoder(Encoder):
         """What is encoded for this caption of such a clip, or for this negative prompt. By default itself."""
         return caption
 
+    @property
+    def follows_clips(self) -> bool:
+        """Whether `worded` has been overridden, so that it is worth finding out what a batch's clips are like."""
+        return type(self).worded is not TextEncoder.worded
+
     def padded_length(self, tokens: int) -> int:
         """The rows of a batch whose longest text has so many tokens."""
         return self.max_length

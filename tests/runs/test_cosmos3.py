@@ -1,0 +1,206 @@
+"""The shipped Cosmos 3 configs from a tiny diffusers folder to samples and exports, against diffusers' pipeline."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from lightning_cosmos import storage
+from lightning_cosmos.checkpoints import load_checkpoint
+from lightning_cosmos.contracts import derive_seed
+from lightning_cosmos.media.frames import read_frames
+from lightning_cosmos.modules import export_run, load_module, released_module
+from lightning_cosmos.networks import Cosmos3DiT, Cosmos3TextEncoder
+from lightning_cosmos.networks.cosmos3.files import is_of_the_text_tower
+from tests import tiny_cosmos3
+from tests.post_training import cosmos, fit, flags, losses, refusal, write_footage
+
+SMALL = {
+    "trainer": {"accumulate_grad_batches": 1},
+    "model": {"text_encoder.dtype": "float32", "conditioning.text_dropout": 0.5, "val_noise_levels": 1},
+    "data": {"batch_size": 2},
+}
+SIZE = {"num_frames": 9, "height": 32, "width": 48}
+
+
+@pytest.fixture(scope="module")
+def footage(tmp_path_factory):
+    root = write_footage(tmp_path_factory.mktemp("footage"))
+    (root / "metas/short.txt").unlink()
+    caption = {"subjects": [{"description": "a café " * 20}], "lighting": {"conditions": "dim"}, "fps": 10}
+    (root / "metas/short.json").write_text(json.dumps(caption, indent=2))
+    return root
+
+
+@pytest.fixture(scope="module")
+def edge(tmp_path_factory):
+    return tiny_cosmos3.write_pipeline(tmp_path_factory.mktemp("edge"), "edge", torch.bfloat16, system_prompt=True)
+
+
+@pytest.fixture(scope="module")
+def nano(tmp_path_factory):
+    return tiny_cosmos3.write_pipeline(tmp_path_factory.mktemp("nano"), "nano")
+
+
+def options(base, footage, config, **groups):
+    return flags(base, footage, config, **{name: SMALL.get(name, {}) | groups.get(name, {}) for name in SMALL | groups})
+
+
+@pytest.fixture(scope="module")
+def full_run(edge, footage, tmp_path_factory):
+    return fit(tmp_path_factory.mktemp("full"), options(edge, footage, "cosmos3_edge"))
+
+
+@pytest.fixture(scope="module")
+def lora_run(nano, footage, tmp_path_factory):
+    return fit(tmp_path_factory.mktemp("lora"), options(nano, footage, "cosmos3_nano_lora"))
+
+
+def opened(folder):
+    from diffusers import Cosmos3OmniPipeline
+
+    pipe = Cosmos3OmniPipeline.from_pretrained(folder, torch_dtype=torch.float32)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def their_pixels(pipe, prompt, steps=4, **arguments):
+    """(3, T, H, W) from 0 to 255, at NVIDIA's guidance and shift, from the noise of our seed 0."""
+    guidance, shift = (4.0, 3.0) if arguments["num_frames"] == 1 else (6.0, 10.0)
+    pipe.scheduler.register_to_config(flow_shift=shift)
+    arguments |= {"generator": torch.Generator().manual_seed(derive_seed("sample", 0, 0)), "output_type": "pt"}
+    pixels = 255 * pipe(prompt, num_inference_steps=steps, guidance_scale=guidance, **arguments).video.transpose(0, 1)
+    assert pixels.std() > 10
+    return pixels
+
+
+def assert_same_pixels(ours, theirs):
+    assert_close(ours.float(), theirs, atol=0.6, rtol=0)  # ours are rounded
+
+
+def stored(folder):
+    return {name: t for file in sorted(folder.glob("transformer/*.safetensors")) for name, t in load_file(file).items()}
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("kind", ["edge", "nano"])
+def test_sampling_matches_the_pipeline_from_prompt_to_pixels(kind, request):
+    folder = request.getfixturevalue(kind)
+    pipe, module = opened(folder), released_module(folder)
+    start = torch.randint(256, (1, 3, 5, 32, 48), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    cases = [
+        ({}, {}),
+        ({"num_frames": 1},) * 2,
+        ({"fps": 10.0, "negative_prompt": "blur " * 20},) * 2,
+        ({"given": start[:, :, :1]}, {"image": start[0, :, 0]}),
+        ({"given": start}, {"video": start[0].transpose(0, 1) / 255}),
+    ]
+    for ours, theirs in cases:
+        drawn = module.generate("a cat", steps=4, guidance=None, **SIZE | ours)[0]
+        assert_same_pixels(drawn, their_pixels(pipe, "a cat", **SIZE | theirs))
+
+
+def test_an_export_without_training_is_the_same_files(edge, tmp_path, bucket):
+    (edge / ".cache").mkdir(exist_ok=True)
+    assert contents(tmp_path / export_run(edge, tmp_path / "copy")) == contents(edge)
+    export_run(edge / "transformer", f"{bucket}/model")
+    assert contents(tmp_path / export_run(f"{bucket}/model", tmp_path / "back")) == contents(edge)
+    assert ".cache" not in storage.list_names(tmp_path / "copy")
+
+
+@pytest.mark.parametrize("run, base", [("full_run", "edge"), ("lora_run", "nano")])
+def test_diffusers_gives_a_trained_runs_pixels_and_the_rest_is_untouched(run, base, request, tmp_path):
+    run, base = request.getfixturevalue(run), request.getfixturevalue(base)
+    cosmos("export", run, tmp_path)
+    drawn = load_module(run).generate("a cat", steps=4, guidance=None, **SIZE)[0]
+    assert_same_pixels(drawn, their_pixels(opened(tmp_path), "a cat", fps=10, **SIZE))  # the rate of its clips
+
+    before, after = stored(base), stored(tmp_path)
+    changed = {name for name in before if before[name].dtype != after[name].dtype or (before[name] != after[name]).any()}
+    trained = set(Cosmos3DiT.from_pretrained(base, meta_init=True).state_dict())
+    if "cosmos_lora_base" in load_checkpoint(run):
+        trained = {name for name in trained if "add_" in name}
+    assert before.keys() == after.keys() and changed == trained
+    assert not any(is_of_the_text_tower(name[4:]) for name in load_checkpoint(run)["state_dict"])
+    old, new = contents(base), contents(tmp_path)
+    assert old.keys() == new.keys()
+    assert {name for name in old if old[name] != new[name] and "safetensors" not in name} <= {"model_index.json"}
+    index = json.loads(new["model.safetensors.index.json"])
+    assert all(name in load_file(tmp_path / shard) for name, shard in index["weight_map"].items())
+    assert index["metadata"]["total_size"] == sum(tensor.nbytes for tensor in after.values())
+
+
+def test_the_sample_command_words_its_prompts_for_the_size_and_the_rate(lora_run, tmp_path):
+    pipe = opened(export_run(lora_run, tmp_path / "model"))
+    for name, arguments in {"clip": SIZE | {"fps": 12, "negative_prompt": "blur"}, "picture": SIZE | {"num_frames": 1}}.items():
+        typed = [f"--{key}={value}" for key, value in arguments.items()]
+        cosmos("sample", lora_run, "--prompt=a cat", "--steps=4", f"--out={tmp_path / name}.png", *typed)
+        strip = torch.from_numpy(read_frames(str(tmp_path / f"{name}.png"), [0], None)[0].copy()).permute(2, 0, 1)
+        assert_same_pixels(strip, torch.cat(their_pixels(pipe, "a cat", **arguments).unbind(1), -1))
+
+
+def test_a_cached_run_never_loads_the_tower_and_has_the_same_losses(nano, footage, lora_run, tmp_path, monkeypatch, caplog):
+    preview = {"every_n": 4, "on_start": False, "steps": 2}
+    cached = options(nano, footage, "cosmos3_nano_lora", data={"cache": tmp_path / "cache"}, preview=preview)
+    cached.remove("--preview=null")
+    cosmos("prepare", *cached)
+    monkeypatch.setattr(Cosmos3TextEncoder, "_load", lambda *_: pytest.fail("the text tower was loaded"))
+    assert_close(losses(fit(tmp_path / "run", cached)), losses(lora_run), rtol=1e-5, atol=0)
+    assert (tmp_path / "run/samples/iter_000000004.gif").exists() and "steers away from no text" not in caplog.text
+
+
+def test_dropout_gives_the_empty_caption_and_its_positions(nano):
+    module, pipe = released_module(nano).train(), opened(nano)
+    module.conditioning.text_dropout, module.conditioning.frame_probabilities = 1.0, [1.0]
+    seen, latents = [], torch.randn(1, tiny_cosmos3.CHANNELS, 3, 2, 2)
+    module.net.register_forward_hook(lambda _, inputs, output: seen.extend([*inputs[:2], output]))
+    module.loss({"video": latents, "ai_caption": ["a cat"], "fps": torch.tensor([12.0]), "sample_seed": [0]})
+    ids = pipe.tokenize_prompt("", add_resolution_template=False, add_duration_template=False)[0]
+    expected, _ = tiny_cosmos3.call_diffusers(pipe, ids, seen[0][0], seen[1][0, 0].item(), torch.zeros(3), 12.0)
+    assert_close(seen[2][0], expected, atol=1e-5, rtol=0)
+
+
+def test_evaluate_scores_a_run_its_export_and_its_base(lora_run, footage, tmp_path, capsys):
+    adapters = export_run(lora_run, tmp_path / "adapters.safetensors")
+    assert "transformer.layers.0.self_attn.add_q_proj.lora_A.weight" in load_file(adapters)
+    merged = export_run(load_module(lora_run).pretrained, tmp_path / "merged", lora=adapters)
+    capsys.readouterr()
+    cosmos("evaluate", lora_run, merged, "--base", "--steps=2", "--json", f"--out={tmp_path / 'scores'}")
+    scores = {each["run"]: each for each in json.loads(capsys.readouterr().out)}
+    tuned, exported = scores.pop(str(lora_run)), scores.pop(merged)
+    assert tuned["psnr"] == pytest.approx(exported["psnr"], abs=0.01)
+    assert [tuned["val_loss"] < base["val_loss"] for base in scores.values()] == [True]
+
+
+def test_layers_for_actions_that_the_base_lacks_join_its_export(footage, tmp_path):
+    base = tiny_cosmos3.write_pipeline(tmp_path / "early", action_gen=False)
+    net = Cosmos3DiT.from_pretrained(base, action_gen=True, action_dim=6)
+    assert net.action_proj_in.fc.weight.std().item() == pytest.approx(6**-0.5, rel=0.05)
+    from lightning_cosmos.networks.cosmos3.folder import BaseFolder
+
+    BaseFolder(str(base)).write_copy(net.state_dict(), net.config, "velocity", None, str(tmp_path / "out"))
+    assert_close(opened(tmp_path / "out").transformer.action_proj_out.fc.weight, net.action_proj_out.fc.weight)
+
+
+def test_exports_that_would_be_wrong_are_refused(full_run, edge, nano, tmp_path, capsys):
+    (tmp_path / "mine/vae").mkdir(parents=True)
+    damaged = shutil.copytree(edge, tmp_path / "damaged")
+    next(damaged.glob("transformer/*.safetensors")).unlink()
+    before = contents(edge)
+    for arguments, message in [
+        ([tmp_path / "model.pt"], "Cosmos 3 has no nvidia format"),
+        ([edge, "--overwrite"], "overlaps"),
+        ([edge / "tuned"], "overlaps"),
+        ([tmp_path / "mine"], "has vae already"),
+        ([tmp_path / "out", f"--pretrained={nano}"], "hidden_act is relu2 here and silu"),
+        ([tmp_path / "out", f"--pretrained={tmp_path / 'gone'}"], "which is gone"),
+        ([tmp_path / "out", f"--pretrained={damaged}"], "Cannot read the weights"),
+    ]:
+        assert message in refusal(capsys, "export", full_run, *arguments)
+    assert contents(edge) == before and not (tmp_path / "out").exists()
