@@ -92,10 +92,13 @@ def sample_run(
     require(zoom == 1 or zoom * max(size[1:]) <= 4096, f"--zoom {zoom} gives over 4096 pixels a side. Use less.")
     counts = {n: chunk_count(n, frames, size[0], overlap, module.tokenizer.temporal) for n in lengths}
     _check_kind(module, size[0], "num_frames" in options, source, suffix == ".mp4" and out, max(counts.values()))
-    options = module.sampling_options() | {name: value for name, value in options.items() if value is not None}
+    options = module.sampling_options(size[0]) | {name: value for name, value in options.items() if value is not None}
+    clips = [(*size, fps := module.sample_fps(fps))]
+    options |= {"fps": fps} if getattr(module.net, "reads_fps", False) else {}
     length = data.get("text_length", 512)
-    negative = text_embedding(module, negative_prompt, negative_embedding, length)
-    if negative is None and options["guidance"] and (negative := module.negative_embedding()) is not None:
+    worded = None if negative_prompt is None else module.worded([negative_prompt], clips, negative=True)[0]
+    negative = text_embedding(module, worded, negative_embedding, length)
+    if negative is None and options["guidance"] and (negative := module.negative_embedding(clips)) is not None:
         negative_prompt = module.standing_captions()[0]
 
     files = {"embedding": embedding, "negative_embedding": negative_embedding, "extra_inputs": extra_inputs}
@@ -111,9 +114,8 @@ def sample_run(
     options |= {"progress": False} if team.context.rank else {}
 
     suffix = suffix or (".png" if size[0] == 1 else ".mp4")
-    names, release = team.context.first(file_names(videos, out, suffix)), module.release_size()
-    fps = fps or data.get("fps") or (release.fps if release else 16)
-    for group, texts in _embedded(module, videos, share, embedding, length):
+    names = team.context.first(file_names(videos, out, suffix))
+    for group, texts in _embedded(module, videos, share, embedding, length, clips):
         with module.inference(options.get("dtype")), team.context.splitting():
             for index in group:
                 _, prompts, own_seed = videos[index]
@@ -183,7 +185,7 @@ def _check_kind(module: DiffusionModule, length: int, is_chosen: bool, source: A
 
 
 def _embedded(
-    module: DiffusionModule, videos: Sequence[Video], share: range, embedding_file: str | None, length: int
+    module: DiffusionModule, videos: Sequence[Video], share: range, embedding_file: str | None, length: int, clips: Any
 ) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
     """Groups of videos with their prompts' embeddings. The text encoder is unloaded while a group is sampled."""
     group: list[int] = []
@@ -192,7 +194,7 @@ def _embedded(
         group.append(index)
         for prompt in videos[index].prompts:
             if prompt not in texts:
-                texts[prompt] = text_embedding(module, prompt, embedding_file, length).cpu()
+                texts[prompt] = text_embedding(module, module.worded([prompt], clips)[0], embedding_file, length).cpu()
         if index == share[-1] or sum(text.nbytes for text in texts.values()) > _TEXT_BYTES:
             if module.text_encoder is not None:
                 module.text_encoder.unload()  # T5-11B would take 10 GB from the sampler and the decoder

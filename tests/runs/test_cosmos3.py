@@ -171,7 +171,7 @@ def test_evaluate_scores_a_run_its_export_and_its_base(lora_run, footage, tmp_pa
     assert "transformer.layers.0.self_attn.add_q_proj.lora_A.weight" in load_file(adapters)
     merged = export_run(load_module(lora_run).pretrained, tmp_path / "merged", lora=adapters)
     capsys.readouterr()
-    cosmos("evaluate", lora_run, merged, "--base", "--steps=2", "--json", f"--out={tmp_path / 'scores'}")
+    cosmos("evaluate", lora_run, merged, "--base", "--steps=2", "--json", f"--out={tmp_path / 'scores.html'}")
     scores = {each["run"]: each for each in json.loads(capsys.readouterr().out)}
     tuned, exported = scores.pop(str(lora_run)), scores.pop(merged)
     assert tuned["psnr"] == pytest.approx(exported["psnr"], abs=0.01)

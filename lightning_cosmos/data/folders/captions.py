@@ -15,9 +15,9 @@ from lightning_cosmos.storage.reading import UnreadableFile, decode_text, read_w
 MAX_CAPTION_CHARACTERS = 20_000  # text encoders read 512 tokens, about 2,500 characters
 MAX_JSON_CAPTION_BYTES = 1 << 20
 
-# Keys of the JSON captions that Cosmos 3 trains on. An object with two of them is one caption, as it is.
-_STRUCTURED_KEYS = {"subjects", "background_setting", "lighting", "aesthetics", "cinematography", "style_medium"}
-_STRUCTURED_KEYS |= {"context", "actions", "segments", "temporal_caption"}
+# Keys of the JSON captions that Cosmos 3 trains on. Other annotations often have the second kind too.
+_TELLING_KEYS = {"subjects", "background_setting", "aesthetics", "cinematography", "style_medium", "temporal_caption"}
+_STRUCTURED_KEYS = _TELLING_KEYS | {"lighting", "context", "actions", "segments", "aspect_ratio", "duration", "fps"}
 
 Warn = Callable[[str], None]  # takes what the user should know about a file that was read all the same
 
@@ -104,7 +104,9 @@ def _json_caption(content: Any, column: str | None, warn: Warn) -> str:
 
 
 def _structured(value: Any) -> str | None:
-    is_structured = isinstance(value, dict) and len(_STRUCTURED_KEYS.intersection(value)) > 1
+    """An object with two of Cosmos 3's keys, one of them telling, is one caption as it is."""
+    keys = _STRUCTURED_KEYS.intersection(value) if isinstance(value, dict) else set()
+    is_structured = len(keys) > 1 and keys & _TELLING_KEYS
     return json.dumps(value, ensure_ascii=False) if is_structured else None
 
 

@@ -15,7 +15,7 @@ from lightning_cosmos import storage
 from lightning_cosmos.errors import InputError, log, printable
 from lightning_cosmos.storage.reading import UnavailableFile, UnreadableFile
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _REMOTE_THREADS = 16
 _REMOTE_PAUSES = (0.5, 2.0)  # seconds before each further try
 _FILES_PER_ROUND = 512

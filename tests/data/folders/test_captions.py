@@ -177,3 +177,21 @@ def test_no_legacy_text_is_garbled_without_a_word(encoding):
         except UnreadableFile as error:
             said.append(str(error))
         assert "as UTF-8" in said[0]
+
+
+def test_a_structured_caption_is_taken_whole_unless_it_names_a_caption(tmp_path, read):
+    structured = {"subjects": [{"description": "a café"}], "lighting": {"description": "dim"}, "fps": 24}
+    whole, file = json.dumps(structured, ensure_ascii=False), tmp_path / "a.json"
+    for content, column, expected in [
+        (structured, None, whole),
+        ({"id": 7, "caption": structured}, None, whole),
+        ({"caption": "short", "mine": structured}, "mine", whole),
+        (structured | {"caption": "short"}, None, "short"),
+        (structured, "lighting.description", "dim"),
+    ]:
+        file.write_text(json.dumps(content, indent=2))
+        assert read_caption(file, print, column) == expected
+    assert read("metadata.jsonl", json.dumps({"file_name": "a.mp4", "text": structured})) == [("a.mp4", whole)]
+    file.write_text(json.dumps({"actions": [[0.1]], "fps": 10, "duration": 3}))  # a robot's log
+    with pytest.raises(UnreadableFile, match="--data.caption_column"):
+        read_caption(file, print)
