@@ -55,7 +55,7 @@ def _explain(error: BaseException) -> str | None:
         return (
             f"Out of memory. {'. '.join(str(error).split('. ')[1:3])}\nLower --data.batch_size and raise "
             "--trainer.accumulate_grad_batches, set --model.activation_checkpointing true, train from a cache, or use "
-            "LoRA or --config fsdp."
+            "LoRA, --config fsdp or --config context_parallel. Add --dry-run to see which would be enough."
         )
     if kind == "MisconfigurationException" and any(word in str(error).lower() for word in ("gpu", "cuda")):
         remedy = "Try --trainer.accelerator cpu, or --config quickstart."

@@ -29,7 +29,9 @@ def normalise_heads_torch(packed: Tensor, weights: Tensor, rope: Tensor | None, 
     return tuple(parts)
 
 
-def normalise_heads(packed: Tensor, weights: Tensor, rope: Tensor | None = None, eps: float = EPS) -> tuple[Tensor, ...]:
+def normalise_heads(
+    packed: Tensor, weights: Tensor, rope: Tensor | None = None, eps: float = EPS
+) -> tuple[Tensor, ...]:
     """The P parts, each (B, S, H, E)."""
     return (FusedHeadNorm.apply if fuses(packed) else normalise_heads_torch)(packed, weights, rope, eps)
 

@@ -13,7 +13,7 @@ from lightning_cosmos.runs.configs import read_config, shipped_configs
 from lightning_cosmos.runs.parse_errors import COMMON_OPTIONS
 from tests.commands import REPOSITORY, arguments
 
-OVERLAYS = ("ddp", "fsdp", "wandb", "fp8", "buckets")
+OVERLAYS = ("ddp", "fsdp", "wandb", "fp8", "buckets", "context_parallel")
 
 
 def test_help_lists_everything_and_imports_nothing_heavy():

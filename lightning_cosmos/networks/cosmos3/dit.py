@@ -268,7 +268,9 @@ class Cosmos3DiT(Network):
         video = video if given_BT is None else video.masked_fill(given_BT[:, None, :, None, None], 0)
         if actions is None:
             return video
-        return video, self.action_proj_out(x[:, video_tokens:], action_domain).masked_fill(given_BK.bool()[..., None], 0)
+        return video, self.action_proj_out(x[:, video_tokens:], action_domain).masked_fill(
+            given_BK.bool()[..., None], 0
+        )
 
     def _time(self, timestep_BT: Tensor, given_BT: Tensor | None) -> Tensor:
         """Having no time embedding is all that marks a token as given."""

@@ -74,7 +74,9 @@ class Cosmos3TextEncoder(PretrainedEncoder, TextEncoder):
         if missing := [name for name in weight_names(config) if name not in weights]:
             return None, {"missing_keys": missing}
         require(not any(".lora_" in name for name in weights), f"{source} has adapters in its text tower. Merge them.")
-        self._tokenizer = load_tokenizer(sources.component(sources.locate(source, "text_tokenizer"), "text_tokenizer"), source)
+        self._tokenizer = load_tokenizer(
+            sources.component(sources.locate(source, "text_tokenizer"), "text_tokenizer"), source
+        )
         self._ending = [self._tokenizer.eos_token_id, self._tokenizer.convert_tokens_to_ids(_START_OF_VIDEO)]
         require(
             self._tokenizer.chat_template and None not in self._ending,

@@ -79,7 +79,7 @@ class MemoryPlan:
             )
 
 
-def _first_that_fits(kept: int, input_bytes: int, gradient_bytes: int, blocks: int, free: float) -> Mode:
+def _first_that_fits(kept: float, input_bytes: float, gradient_bytes: int, blocks: int, free: float) -> Mode:
     """The backward pass trades each block's activations for its gradients, so the larger of the two counts."""
     costs: dict[Mode, float] = {False: kept, "selective": _SELECTIVE_INPUTS * input_bytes}
     for mode, cost in costs.items():
@@ -106,3 +106,13 @@ def _kept_bytes(forward: Callable[[], Any], held: list[Tensor], device: torch.de
         forward()
     shared = {tensor.untyped_storage().data_ptr() for tensor in held}
     return sum(storage.nbytes() for address, storage in saved.items() if address not in shared)
+
+
+def planned_modes(kept: float, input_bytes: float, blocks: int, card: float, taken: float) -> list[Mode]:
+    """What a `MemoryPlan` will choose on a card of that size, once so much is taken by all but the activations."""
+    modes: list[Mode] = []
+    free = _USABLE * card - taken
+    for left in range(blocks, 1, -1):
+        modes.append(_first_that_fits(kept, input_bytes, 0, left, free))
+        free -= {False: kept, "selective": _SELECTIVE_INPUTS * input_bytes, True: input_bytes}[modes[-1]]
+    return [*modes, False]

@@ -60,7 +60,9 @@ class SamplingPath:
             self._good_for = None if is_plain else state
             _watched()[self] = {id(weight) for weight in blocks.parameters()}
             self._start(set(layers_for_float8(blocks, next(blocks.parameters()).device) if fp8 else ()))
-        require(not (fp8 and is_plain), "dtype float8 needs a built-in network's own blocks, without hooks. Use bfloat16.")
+        require(
+            not (fp8 and is_plain), "dtype float8 needs a built-in network's own blocks, without hooks. Use bfloat16."
+        )
         self._compile, self._calls = compile, calls
         before, net.block_runner = net.block_runner, None if is_plain else self
         try:

@@ -14,7 +14,7 @@ from lightning_cosmos.networks.fast.eligibility import is_stock
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.networks.network import Network, Pretrained, materialise
 from lightning_cosmos.networks.predict.files import export_notes, open_pretrained, write_diffusers, write_native
-from lightning_cosmos.networks.predict.layers import AdaLN, Block, SelfAttention, TimeEmbedding, rope_table
+from lightning_cosmos.networks.predict.layers import AdaLN, Block, SelfAttention, TimeEmbedding, block_cost, rope_table
 from lightning_cosmos.networks.predict.layouts import same_setting
 from lightning_cosmos.networks.predict.new_parts import INPUT_WEIGHT, last_layers, widen
 from lightning_cosmos.parallel import sharding
@@ -267,12 +267,10 @@ class CosmosDiT(Network):
 
     def training_flops(self, latent_size: tuple[int, ...], text_tokens: int) -> float:
         """Matrix and attention FLOPs of one sample's forward and backward pass in the blocks, without recomputation."""
-        config, S, L = self.config, self.tokens(latent_size), text_tokens
-        D = config["num_attention_heads"] * config["attention_head_dim"]
-        linear = 2 * S * D * D * (6 + 2 * config["mlp_ratio"]) + 4 * L * config["text_embed_dim"] * D
-        attention = 4 * S * (S + L) * D
+        config, width = self.config, self.config["num_attention_heads"] * self.config["attention_head_dim"]
+        cost = block_cost(width, config["text_embed_dim"], config["mlp_ratio"], self.tokens(latent_size), text_tokens)
         passes = 3 if self.proj_out.weight.requires_grad else 2  # frozen weights get no gradient
-        return config["num_layers"] * (passes * linear + 3 * attention)
+        return config["num_layers"] * (passes * cost.matrix_flops + 3 * cost.attention_flops)
 
 
 def _time_step(fps_B: Tensor) -> float:

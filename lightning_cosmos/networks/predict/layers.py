@@ -16,6 +16,7 @@ from lightning_cosmos.kernels.dispatch import wide
 from lightning_cosmos.kernels.gelu import gelu
 from lightning_cosmos.kernels.head_norm import normalise_heads
 from lightning_cosmos.kernels.modulation import add_and_modulate, add_gated
+from lightning_cosmos.networks.costs import Arithmetic, BlockCost
 from lightning_cosmos.networks.fast.matrices import Matrix, StackedBlock, in_float8, matrix_of
 from lightning_cosmos.networks.projection import Projection, any_wrapped, project
 from lightning_cosmos.parallel.context import UNSPLIT, Split
@@ -133,6 +134,14 @@ def modulations(time_BTD: Tensor, shared_BTF: Tensor, down: Tensor, up: Tensor) 
     return total.unflatten(2, (-1, D)).transpose(1, 2).contiguous().view(-1, B, T, D).unbind()
 
 
+def block_cost(D: int, text_width: int, ratio: float, S: int, L: int, arithmetic: Arithmetic = "16-bit") -> BlockCost:
+    """For S tokens of width D, and L of text."""
+    # Fused kernels keep fewer intermediates, and FP8 keeps the inputs of its products in one byte.
+    widths = {"float32": 23 + 2 * ratio, "16-bit": 18 + 2 * ratio, "float8": 16 + 1.5 * ratio}[arithmetic]
+    matrices = 2 * S * D * D * (6 + 2 * ratio) + 4 * L * text_width * D
+    return BlockCost(S * D, (widths * S + 3 * L) * D, 4 * S * D, matrices, 4 * S * (S + L) * D)
+
+
 class Block(StackedBlock):
     SMALL, ON_TEXT, ON_UNREAD = ("adaln_down", "adaln_up", "qk_norms"), ("text_kv",), ("qkv",)
 
@@ -145,6 +154,10 @@ class Block(StackedBlock):
         self.attn2 = CrossAttention(heads, head_dim, context_dim)
         self.norm3 = AdaLN(width, adaln_rank)
         self.ff = FeedForward(width, int(width * mlp_ratio))
+        self._sizes = (width, context_dim, mlp_ratio)
+
+    def cost(self, tokens: int, text_tokens: int, arithmetic: Arithmetic) -> BlockCost:
+        return block_cost(*self._sizes, tokens, text_tokens, arithmetic)
 
     def stacks(self) -> dict[str, list[Any]]:
         norms, own, text, (up, down) = (self.norm1, self.norm2, self.norm3), self.attn1, self.attn2, self.ff.layers()
