@@ -276,3 +276,25 @@ def record_allocations(max_entries: int | None) -> None:
 
 def allocation_snapshot() -> dict[str, Any]:
     return torch.cuda.memory._snapshot()
+
+
+def attention_and_log_sums(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Of (B, tokens, heads, E), on a GPU by cuDNN. With the log of each softmax's divisor, (B, heads, tokens)."""
+    heads = [each.transpose(1, 2) for each in (q, k, v)]
+    if q.is_cpu:
+        out, log_sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*heads)
+    else:
+        out, log_sums = torch.ops.aten._scaled_dot_product_cudnn_attention(*heads, None, True)[:2]
+    return out.transpose(1, 2).contiguous(), log_sums.reshape(out.shape[:3]).contiguous()
+
+
+def attention_gradients(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor) -> list[Tensor]:
+    """Those of `q`, `k` and `v`. `out` and `log_sums` may be those of an attention over more keys than these."""
+    heads, aten = [each.transpose(1, 2) for each in (d_out, q, k, v, out)], torch.ops.aten
+    if q.is_cpu:
+        gradients = aten._scaled_dot_product_flash_attention_for_cpu_backward(*heads, log_sums, 0.0, False)
+    else:
+        unused = q.new_empty((), dtype=torch.long)  # dropout's seed and offset
+        rest = (unused, unused, None, None, None, q.shape[1], k.shape[1], 0.0, False)
+        gradients = aten._scaled_dot_product_cudnn_attention_backward(*heads, log_sums[..., None], *rest)
+    return [each.transpose(1, 2).contiguous() for each in gradients]

@@ -9,7 +9,7 @@ import triton.language as tl
 from triton import JITFunction
 from triton.runtime import interpreter
 
-from lightning_cosmos.kernels import channel_norm, cross_attention, dispatch, float8, float8_triton, gradients
+from lightning_cosmos.kernels import channel_norm, cross_attention, dispatch, float8, float8_triton, gradients, joint_attention
 
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 BITS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
@@ -25,6 +25,7 @@ def interpret_kernels(monkeypatch):
     for module in (channel_norm, dispatch, float8, gradients):
         monkeypatch.setattr(module, "has_triton", lambda device: True)
     monkeypatch.setattr(cross_attention, "is_hopper", lambda device: True)
+    monkeypatch.setattr(joint_attention, "is_hopper", lambda device: True)
     monkeypatch.setattr(float8_triton, "_PEAKS", 2)  # so that a program loops over several blocks of a small matrix
 
     monkeypatch.setattr(interpreter, "_convert_float", convert_float)

@@ -11,6 +11,7 @@ from lightning_cosmos.contracts import derive_seed
 from lightning_cosmos.errors import log, require
 from lightning_cosmos.kernels.cross_attention import text_lengths
 from lightning_cosmos.kernels.dispatch import ceil_div
+from lightning_cosmos.kernels.joint_attention import try_fused
 from lightning_cosmos.networks.cosmos3 import files, positions
 from lightning_cosmos.networks.cosmos3.folder import write_folder
 from lightning_cosmos.networks.cosmos3.layers import Block, DomainLinear, JointAttention, TimeEmbedding, rms_norm
@@ -259,6 +260,7 @@ class Cosmos3DiT(Network):
             x = torch.cat([x, (rows + self._time(level, given_BK.bool())).to(x.dtype)], dim=1)
             places = torch.cat([places, positions.action_positions(K, state_rows, lengths, fps, config)], dim=1)
 
+        try_fused(x, config["head_dim"])
         split = self.split_tokens(1, x.shape[1])
         rope = positions.rope_table(split.share(places, 1).flatten(0, 1), config).unflatten(0, (B, -1))
         x = self.run_blocks(split.share(x, 1).unsqueeze(1), text, lengths, rope, text_rope, split=split).squeeze(1)

@@ -20,6 +20,7 @@ def _keep_self_attention(joins_text: bool, context: Any, operator: Any, *args: A
     """On long clips it is the dearest operation to recompute, and its output is no larger than the block's input."""
     is_attention = str(operator) in {f"aten._scaled_dot_product_{name}.default" for name in _ATTENTION}
     keep = is_attention and (joins_text or args[0].shape[-2] == args[1].shape[-2])
+    keep = keep or str(operator) == "lightning_cosmos.joint_attention.default"
     return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
 

@@ -91,7 +91,8 @@ class StackedBlock(nn.Module):
 
 def adapters_of(layers: Sequence[nn.Module], side: str) -> list[nn.Linear]:
     """peft's layers have these names too, for dicts."""
-    return [adapter for layer in layers if isinstance(adapter := getattr(layer, side, None), nn.Linear)]
+    found = [getattr(layer, side, None) for layer in layers]  # the compiler trips over `:=` in a recomputed block
+    return [adapter for adapter in found if isinstance(adapter, nn.Linear)]
 
 
 def with_adapters(matrices: dict[str, Matrix]) -> dict[str, Matrix]:
