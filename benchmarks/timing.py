@@ -11,7 +11,7 @@ import torch
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
-ARCHITECTURE = {} if HAS_GPU else {"num_attention_heads": 2, "attention_head_dim": 16, "num_layers": 2}
+ARCHITECTURE = {} if HAS_GPU else {"num_attention_heads": 8, "attention_head_dim": 16, "num_layers": 2}
 
 
 class Timing(NamedTuple):

@@ -50,6 +50,10 @@ LONG_CLIP_2_5 = Workload(
 LONG_CLIP_14B = Workload(
     "predict2_14b_fsdp", LONG_CLIP.latents, WHOLE_TEXT | _random_base(num_attention_heads=40, num_layers=4)
 )
+_720P = (16, 24, 88, 160) if HAS_GPU else (16, 24, 4, 4)
+_14B = _random_base(num_attention_heads=40, num_layers=36)
+FULL_SIZE_2B = Workload("predict2_2b_720p", _720P, WHOLE_TEXT | _random_base())
+FULL_SIZE_14B = Workload("predict2_14b_720p", _720P, WHOLE_TEXT | _14B)
 # Its instruction is as short as LIBERO's are.
 POLICY = Workload(
     "policy_2b_libero", REFERENCE.latents, _random_base() | {"trainer.accumulate_grad_batches": 5}, (16, 1024)
@@ -94,7 +98,7 @@ def write_random_episodes(folder: str) -> dict[str, Any]:
 
 
 def fit_command(workload: Workload, folder: str, options: Mapping[str, Any]) -> list[str]:
-    """Writes its data too. `gib` is an option of ours, which limits the GPU's memory."""
+    """Writes its data too. `gib` is an option of ours, which limits the GPU's memory; `ranks` mimes so many."""
     if workload is POLICY:
         data = write_random_episodes(folder)
     else:
@@ -104,8 +108,15 @@ def fit_command(workload: Workload, folder: str, options: Mapping[str, Any]) -> 
     settings |= {} if HAS_GPU else _WITHOUT_GPU
     gib = settings.pop("gib", None)
     start = ["-c", _LIMITED.format(gib)] if gib and HAS_GPU else ["-m", "lightning_cosmos"]
+    if ranks := settings.pop("ranks", None):
+        start = ["-m", "benchmarks.lone_rank", str(ranks)]
+        settings |= {"trainer.devices": 1, "trainer.num_nodes": ranks}
+    return [sys.executable, *start, "fit", *as_flags(workload, settings)]
+
+
+def as_flags(workload: Workload, settings: Mapping[str, Any]) -> list[str]:
     flags = [f"--{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in settings.items()]
-    return [sys.executable, *start, "fit", f"--config={workload.config}", *flags]
+    return [f"--config={workload.config}", *flags]
 
 
 def time_fit(workload: Workload, options: Mapping[str, Any], window: int = 3, windows: int = 3) -> Result:

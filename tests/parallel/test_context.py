@@ -19,7 +19,7 @@ from lightning_cosmos import build, contracts, runs
 from lightning_cosmos.checkpoints import find, load_checkpoint
 from lightning_cosmos.errors import InputError
 from lightning_cosmos.modules import DiffusionModule
-from lightning_cosmos.networks import CosmosDiT
+from lightning_cosmos.networks import CosmosDiT, LoRA
 from lightning_cosmos.networks.fast import memory_plan
 from lightning_cosmos.parallel import ContextParallelStrategy, FSDP2Strategy
 from lightning_cosmos.parallel.context import ContextGroup, Split
@@ -32,7 +32,7 @@ from tests.toy import flat_weights, make_trainer
 COMMON = {"data.num_frames": 5, "data.height": 12, "data.width": 12, "model.net.num_attention_heads": 4}
 COMMON |= {"model.net.meta_init": True, "model.optimizer.eps": 1e-4, "checkpoint.keep": 9, "data.val_fraction": 0.2}
 COMMON |= {"evaluation.samples": 3, "evaluation.steps": 2, "evaluation.features": None, "evaluation.every_n": 6}
-COMMON |= {"iter_speed.peak_flops": 1e9, "iter_speed.hit_thres": 0}
+COMMON |= {"iter_speed.peak_flops": 1e9, "iter_speed.hit_thres": 0, "model.val_noise_levels": 2}
 ADAPTED = {"model.lora.rank": 2, "model.lora.also_train": ["linear_2"], "data.buckets": ["8x16", "12x12"]}
 FSDP = {"trainer.precision": "32-true", "trainer.strategy.shard_size": 2}
 IN_TWO = {"data.batch_size": 2, "trainer.accumulate_grad_batches": 2}
@@ -117,8 +117,6 @@ def folder(tmp_path_factory):
 def test_a_split_run_is_the_run_of_one_process(folder, name):
     run, reference = folder / name, folder / ("one adapted" if name == "adapted" else "one")
     assert_same_run(run, reference, 1e-5)
-    for key in ("train/loss", "clip_grad_norm/global"):
-        print(name, key, max(abs(value - column(reference, key)[step]) for step, value in column(run, key).items()))
     for key in ("val/loss_stderr", "eval/val_loss", "eval/psnr"):
         assert column(reference, key) and column(run, key) == pytest.approx(column(reference, key), rel=1e-3)
 
@@ -155,12 +153,13 @@ def test_ranks_sample_what_one_process_does(folder, tmp_path):
     assert (torch.load(folder / "bf163.pt").int() - alone).abs().max() <= 4
 
 
-def train_on_a_loader(rank, precision="32-true", compile=False, recompute=False, **options):
+def train_on_a_loader(rank, lora, precision, compile=False, recompute=False, **options):
     """The change in the weights. The data and the global seed depend on `rank`, as with random augmentation."""
     sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "text_embed_dim": 16, "adaln_lora_dim": 4}
     net = randomise(CosmosDiT(in_channels=4, out_channels=3, num_layers=2, **sizes), 0).train()
+    torch.manual_seed(0)
     sgd = functools.partial(torch.optim.SGD, lr=0.1)
-    model = DiffusionModule(net=net, optimizer=sgd, compile=compile, activation_checkpointing=recompute)
+    model = DiffusionModule(net=net, optimizer=sgd, lora=lora, compile=compile, activation_checkpointing=recompute)
     torch.manual_seed(rank)
     samples = [{"video": torch.randn(3, 3, 6, 6), contracts.TEXT_EMBEDDINGS: torch.randn(5, 16)} for _ in range(4)]
     before, settings = flat_weights(model), {"max_steps": 2, "accumulate_grad_batches": 2, "limit_val_batches": 0}
@@ -173,9 +172,13 @@ def two_ranks(run):
     train(run, [], PAIR | {"trainer.devices": 2})
     whole = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
     with patch.object(torch, "compile", whole):
-        for precision, recompute, tolerance in (("32-true", "selective", 1e-5), ("bf16-mixed", False, 0.03)):
+        for precision, recompute, lora, tolerance in (
+            ("32-true", "selective", None, 1e-5),
+            ("bf16-mixed", False, LoRA(rank=2), 0.05),
+        ):
             split = {"devices": 2, "strategy": ContextParallelStrategy(), "compile": True, "recompute": recompute}
-            actual, expected = train_on_a_loader(dist.get_rank(), precision, **split), train_on_a_loader(0)
+            actual = train_on_a_loader(dist.get_rank(), lora, precision, **split)
+            expected = train_on_a_loader(0, lora, precision)
             assert (actual - expected).norm() < tolerance * expected.norm()
 
 

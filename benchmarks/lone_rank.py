@@ -1,0 +1,40 @@
+"""`cosmos` as the first of many ranks, whose others do not exist: its memory and its computing time are real.
+
+python -m benchmarks.lone_rank RANKS fit ...
+"""
+
+import sys
+from typing import Any
+from unittest.mock import patch
+
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from lightning_cosmos.cli.main import main
+
+
+def _gather_objects(results: list[Any], own: Any, group: Any = None) -> None:
+    results[:] = [own] * len(results)
+
+
+def _gather(output: Any, own: Any, *_: Any, **__: Any) -> None:
+    output.view(-1, own.numel()).copy_(own.flatten().clone())
+
+
+def _scatter(output: Any, input: Any, *_: Any, **__: Any) -> None:
+    output.copy_(input.flatten()[: output.numel()].view_as(output))
+
+
+if __name__ == "__main__":
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=int(sys.argv[1]))
+    # The fake backend leaves some results unwritten, and arithmetic on garbage draws less power than on real values.
+    with patch.multiple(
+        dist,
+        new_group=lambda *_, **__: dist.group.WORLD,  # gloo would wait for the others
+        new_subgroups=lambda *_, **__: (None, []),
+        all_gather_object=_gather_objects,
+        all_gather_into_tensor=_gather,
+        all_to_all_single=_scatter,
+        reduce_scatter_tensor=_scatter,
+    ):
+        sys.exit(main(sys.argv[2:]))
