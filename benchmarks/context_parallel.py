@@ -35,7 +35,7 @@ CASES: dict[str, tuple[Workload, int, dict[str, Any]]] = {
 
 def row(name: str) -> str:
     (workload, ranks, options), card = CASES[name], chosen_card(None)
-    job = read_job(as_flags(workload, {**workload.options, **options, "data.cache": "cache"}), ranks)
+    job = read_job(as_flags(workload, {**workload.options, **options, "data.cache": "cache", "preview": None}), ranks)
     needed = memory(job, card)
     lone = {"ranks": ranks} if ranks > 1 else {}
     measured = time_fit(workload, options | lone, window=2, windows=1)

@@ -4,6 +4,7 @@ python -m benchmarks.lone_rank RANKS fit ...
 """
 
 import sys
+from contextlib import nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -28,13 +29,16 @@ def _scatter(output: Any, input: Any, *_: Any, **__: Any) -> None:
 if __name__ == "__main__":
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=int(sys.argv[1]))
     # The fake backend leaves some results unwritten, and arithmetic on garbage draws less power than on real values.
-    with patch.multiple(
-        dist,
-        new_group=lambda *_, **__: dist.group.WORLD,  # gloo would wait for the others
-        new_subgroups=lambda *_, **__: (None, []),
-        all_gather_object=_gather_objects,
-        all_gather_into_tensor=_gather,
-        all_to_all_single=_scatter,
-        reduce_scatter_tensor=_scatter,
+    with (
+        patch("lightning.pytorch.trainer.connectors.data_connector._InfiniteBarrier", nullcontext),
+        patch.multiple(
+            dist,
+            new_group=lambda *_, **__: dist.group.WORLD,  # gloo would wait for the others
+            new_subgroups=lambda *_, **__: (None, []),
+            all_gather_object=_gather_objects,
+            all_gather_into_tensor=_gather,
+            all_to_all_single=_scatter,
+            reduce_scatter_tensor=_scatter,
+        ),
     ):
         sys.exit(main(sys.argv[2:]))

@@ -104,7 +104,8 @@ def fit_command(workload: Workload, folder: str, options: Mapping[str, Any]) -> 
     else:
         write_random_cache(workload, f"{folder}/cache")
         data = {"data.cache": f"{folder}/cache"}
-    settings = {**workload.options, **data, "trainer.default_root_dir": f"{folder}/run", **options}
+    settings = {"validation.on_start": False, "preview": None}
+    settings |= {**workload.options, **data, "trainer.default_root_dir": f"{folder}/run", **options}
     settings |= {} if HAS_GPU else _WITHOUT_GPU
     gib = settings.pop("gib", None)
     start = ["-c", _LIMITED.format(gib)] if gib and HAS_GPU else ["-m", "lightning_cosmos"]
