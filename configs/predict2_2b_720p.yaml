@@ -4,7 +4,6 @@ trainer:
   default_root_dir: runs/predict2_2b_720p
   accelerator: gpu
   devices: auto
-  strategy: lightning_cosmos.parallel.FSDP2Strategy
   precision: bf16-mixed
   max_steps: 2000
 model:
