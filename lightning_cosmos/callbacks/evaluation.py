@@ -1,4 +1,5 @@
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from lightning.fabric.utilities import move_data_to_device
@@ -16,10 +17,11 @@ from lightning_cosmos.callbacks.watchdog import feed_watchdogs
 from lightning_cosmos.callbacks.window import emit
 from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.errors import InputError, log, require
-from lightning_cosmos.evaluation.actions import PredictsActions
-from lightning_cosmos.evaluation.comparison import BASELINES, SCORES, Entry, compare
+from lightning_cosmos.evaluation.actions import predicts_actions
+from lightning_cosmos.evaluation.comparison import REFERENCES, SCORES, Entry, compare
 from lightning_cosmos.evaluation.continuations import Continues, latent_frames
 from lightning_cosmos.evaluation.features import DINOV2
+from lightning_cosmos.evaluation.imagining import follows_actions
 from lightning_cosmos.evaluation.page import page
 from lightning_cosmos.evaluation.scorecard import Scorecard
 from lightning_cosmos.evaluation.scoring import Pick, Scorer
@@ -43,6 +45,7 @@ class Evaluation(Callback):
         features: The DINOv2 model for the feature distances, as a Hugging Face id or a folder. None leaves them out.
         noise_levels: How many to score the loss at, if the model has no `val_noise_levels`.
         save_dir: A path or URL for the pages. By default the trainer's `default_root_dir`.
+        rollout_frames: The frames that a world model predicts from one frame and the true actions. By default 32.
     """
 
     def __init__(
@@ -56,10 +59,11 @@ class Evaluation(Callback):
         features: str | None = DINOV2,
         noise_levels: int = 4,
         save_dir: str | None = None,
+        rollout_frames: int | None = None,
     ) -> None:
         require(every_n is None or every_n >= 0, f"Evaluation: every_n is {every_n}; use 0 (never) or more steps.")
         self.every_n, self.save_dir = every_n, save_dir
-        self.scorer = Scorer(samples, given_frames, steps, guidance, features, noise_levels)
+        self.scorer = Scorer(samples, given_frames, steps, guidance, features, noise_levels, rollout_frames)
         self._is_on = False
         self._said: set[str] = set()
 
@@ -70,7 +74,9 @@ class Evaluation(Callback):
         if not isinstance(pl_module, Continues):
             if trainer.is_global_zero:
                 log.warning(f"Evaluation cannot score {type(pl_module).__name__}, which is no DiffusionModule.")
-        elif not isinstance(pl_module, PredictsActions):
+        elif follows_actions(pl_module):
+            require(self.scorer.given_frames == 1, "A world model starts from one frame. Leave given_frames out.")
+        elif not predicts_actions(pl_module):
             latent_frames(pl_module, self.scorer.given_frames)
 
     def _is_due(self, trainer: Trainer) -> bool:
@@ -132,7 +138,9 @@ class Evaluation(Callback):
         ranks, own = Ranks.of(trainer), self.scorer.picks
         orders = sorted(order for each in ranks.each(lambda: [pick.order for pick in own]) for order in each)
         chosen = set(orders[: self.scorer.samples])
-        shares = ranks.each(lambda: [pick for pick in own if pick.order in chosen])  # only now, as clips are large
+        lengthened = partial(self.scorer.lengthened, module=trainer.lightning_module, data=trainer.datamodule)  # type: ignore[attr-defined]
+        # Only now, as clips are large.
+        shares = ranks.each(lambda: [lengthened(pick) for pick in own if pick.order in chosen])
         picks = sorted((pick for share in shares for pick in share), key=lambda pick: pick.order)
         if sharding.fsdp_units(trainer.lightning_module):  # a sharded network needs every rank in every call
             return [(pick, place % ranks.size == ranks.rank) for place, pick in enumerate(picks)]
@@ -146,8 +154,11 @@ class Evaluation(Callback):
         root = storage.redact(self.save_dir or trainer.default_root_dir)
         about = {"run": root, "iteration": step, "weights": "ema" if is_averaged else "plain"}
         (result,) = results = compare([Entry(about, card)])
-        keys = [f"{name}{end}" for name in (*SCORES, *BASELINES.values()) for end in ("", "_stderr")]
-        emit(trainer, {f"eval/{key}": result[key] for key in keys if result[key] is not None}, step)
+        keys = [f"{name}{end}" for name in (*SCORES, *REFERENCES) for end in ("", "_stderr")]
+        row = {f"eval/{key}": result[key] for key in keys if result[key] is not None}
+        for each in result["by_rollout_length"]:
+            row |= {f"eval/{key}_frame_{each['frame']}": each[key] for key in ("psnr", "repeat_psnr")}
+        emit(trainer, row, step)
         if trainer.is_global_zero:
             name = f"{contracts.iteration_name(step)}.html"
             uploads.put(

@@ -35,6 +35,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--config", action="append", help="take the data and the base from it; it needs no RUN")
     parser.add_argument("--samples", type=int, help="clips to generate; by default 16, and 0 for the loss only")
     parser.add_argument("--given_frames", type=int, help="frames of each clip that a model is shown; by default 1")
+    parser.add_argument("--rollout_frames", type=int, help="frames that a world model predicts; by default 32")
     parser.add_argument("--steps", type=int, help="sampler steps; by default each model's own")
     parser.add_argument("--guidance", type=float, help="0 is none; by default each model's own")
     parser.add_argument("--noise_levels", type=int, help="to score the loss at; by default as in validation, or 4")

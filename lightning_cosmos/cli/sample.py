@@ -41,6 +41,9 @@ def main(argv: list[str]) -> None:
     start = parser.add_mutually_exclusive_group()
     start.add_argument("--image", action=Once, help="start from this picture")
     start.add_argument("--video", action=Once, help="continue from the last frames of this clip")
+    parser.add_argument("--actions", action=Once, metavar="FILE", help="for a world model: a .npy, .json or .csv")
+    parser.add_argument("--episode", action=Once, help="or start it from this held-out episode: a number or a name")
+    parser.add_argument("--data.root", dest="data_root", metavar="DIR", help="the episodes, if not the run's own")
     parser.add_argument("--given_frames", type=int, help="how many of those; by default two latent frames' worth")
     parser.add_argument("--frames", type=int, help="of the whole video; beyond --num_frames it rolls on in chunks")
     parser.add_argument("--overlap", type=int, help="the frames that a chunk takes from the last; by default 1")
@@ -50,7 +53,9 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--guidance", type=float, help="0 is none; by default the model's own")
     for name in ("num_frames", "height", "width"):
         parser.add_argument(f"--{name}", type=int, help="of a chunk; by default as in training")
-    parser.add_argument("--fps", type=float, help="playback rate, which Cosmos 3 also follows; by default that of the training clips")
+    parser.add_argument(
+        "--fps", type=float, help="playback rate, which Cosmos 3 also follows; by default that of the training clips"
+    )
     parser.add_argument("--zoom", type=int, help="write each pixel so many times as large, to see a tiny model's")
     parser.add_argument("--device", help="by default the GPU, if there is one")
     parser.add_argument("--dtype", help="float32, bfloat16, float16 or float8; by default bfloat16 on a GPU only")

@@ -28,6 +28,8 @@ SCORES = {
     "first_action_mae": Score("First action's error"),
 }
 BASELINES = {"psnr": "repeat_psnr", "ssim": "repeat_ssim"}  # repeating the last given frame
+OTHER_ACTIONS_LOSS = "val_loss_other_actions"
+REFERENCES = (*BASELINES.values(), OTHER_ACTIONS_LOSS)  # what a model's scores are held against
 BETTER, WORSE, TIE = "better", "worse", "within noise"
 TOO_FEW, NOT_FINITE, NOT_COMPARABLE = "too few files", "not finite", "not comparable"
 _ROUNDING = 1e-5  # relative; a merged export differs from its run by about this much, and always the same way
@@ -50,18 +52,21 @@ def compare(entries: Sequence[Entry]) -> list[Result]:
         )
         own, result = card.estimates, dict(about)
         result |= {"files": len(card.by_file()), "samples": len(card.samples), "generated": len(card.shown)}
-        for name in (*SCORES, *BASELINES.values()):
+        for name in (*SCORES, *REFERENCES):
             found = own.get(name)
             result |= {name: found and found.value, f"{name}_stderr": found and found.stderr}
         result["against_repeating"] = {n: difference(n, own[n], own[b]) for n, b in BASELINES.items() if b in own}
+        other = own.get(OTHER_ACTIONS_LOSS)
+        result["against_other_actions"] = {"val_loss": difference("val_loss", own["val_loss"], other)} if other else {}
         result["against"] = [
             {
-                name: difference(name, own[name], theirs, name != "val_loss" or kind == other.loss_kind)
+                name: difference(name, own[name], theirs, name != "val_loss" or kind == earlier.loss_kind)
                 for name in SCORES
-                if name in own and (theirs := other.card.estimates.get(name))
+                if name in own and (theirs := earlier.card.estimates.get(name))
             }
-            for other in entries[:place]
+            for earlier in entries[:place]
         ]
+        result["by_rollout_length"] = card.by_rollout_length()
         results.append(result | {"by_noise_level": card.by_level(), "by_file": card.by_file(), "notes": card.notes})
     return to_json(results)
 

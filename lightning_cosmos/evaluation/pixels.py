@@ -1,5 +1,7 @@
 """PSNR and SSIM of uint8 clips (3, T, H, W), as scikit-image computes them by default."""
 
+import math
+
 import torch
 from torch import Tensor
 from torchmetrics.functional.image import peak_signal_noise_ratio, structural_similarity_index_measure
@@ -12,6 +14,10 @@ _K2 = 0.03 * (1 - 1 / WINDOW**2) ** 0.5  # torchmetrics divides a window's varia
 def psnr(clip: Tensor, truth: Tensor) -> float:
     """In dB, from the mean squared error of all frames together."""
     return min(float(peak_signal_noise_ratio(clip.float(), truth.float(), data_range=255.0)), MAX_PSNR)
+
+
+def psnr_of_error(mean_squared: float) -> float:
+    return min(10 * math.log10(255**2 / mean_squared), MAX_PSNR) if mean_squared else MAX_PSNR
 
 
 def ssim(clip: Tensor, truth: Tensor) -> float:

@@ -18,9 +18,9 @@ def files_of(batch: Any, size: int, place: str) -> list[str]:
     return [name.rpartition("#")[0] or name if ACTIONS in batch else name for name in names]
 
 
-def sample_losses(outputs: Any) -> Tensor | None:
+def sample_losses(outputs: Any, key: str = SAMPLE_LOSSES) -> Tensor | None:
     """(B, levels), if the step returned them."""
-    losses = outputs.get(SAMPLE_LOSSES) if isinstance(outputs, Mapping) else None
+    losses = outputs.get(key) if isinstance(outputs, Mapping) else None
     return losses.detach().reshape(len(losses), -1) if isinstance(losses, Tensor) and losses.ndim else None
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_cosmos.evaluation.distances import FEWEST_FILES, distances
+from lightning_cosmos.evaluation.pixels import psnr_of_error
 from lightning_cosmos.evaluation.statistics import Estimate, by_file, mean_of
 
 
@@ -30,6 +31,9 @@ class Scorecard:
     losses: list[tuple[list[float], list[float]]] = field(default_factory=list)  # a sample's levels, and its losses
     samples: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)  # file, and size in the batch
     features: list[tuple[str, Tensor, Tensor]] = field(default_factory=list)  # file, true, generated
+    frame_errors: list[list[list[float]]] = field(
+        default_factory=list
+    )  # a rollout's frames: its error, and repeating's
     shown: list[Shown] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -76,3 +80,12 @@ class Scorecard:
         """An objective may shift the levels with a clip's length, so they are means too."""
         levels, losses = np.mean(self.losses, 0).tolist() if self.losses else ([], [])
         return [{"noise_level": level, "val_loss": loss} for level, loss in zip(levels, losses, strict=True)]
+
+    def by_rollout_length(self) -> list[dict[str, float]]:
+        """At frames 1, 2, 4 and so on, and the last. From the mean squared error of the rollouts that get there."""
+        longest, rows = max(map(len, self.frame_errors), default=0), []
+        for frame in sorted({min(1 << power, longest) for power in range(longest.bit_length() + 1)} - {0}):
+            errors = sorted(each[frame - 1] for each in self.frame_errors if len(each) >= frame)
+            own, repeating = map(psnr_of_error, np.mean(errors, 0))
+            rows.append({"frame": frame, "rollouts": len(errors), "psnr": own, "repeat_psnr": repeating})
+        return rows

@@ -6,7 +6,8 @@ from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from lightning_cosmos.errors import printable
-from lightning_cosmos.evaluation.comparison import BASELINES, BETTER, SCORES, TIE, Result
+from lightning_cosmos.evaluation.comparison import BASELINES, BETTER, OTHER_ACTIONS_LOSS, SCORES, TIE, Result
+from lightning_cosmos.evaluation.keys import LEAST_RATIO
 
 MAX_MODELS = len(ascii_uppercase)
 _NOTHING = "-"
@@ -36,7 +37,7 @@ def legend(results: Sequence[Result]) -> list[str]:
 
 
 def summary(results: Sequence[Result]) -> list[Table]:
-    tables = [_scores(results), _differences(results), _options(results)]
+    tables = [_scores(results), _differences(results), _by_length(results), _options(results)]
     return [table for table in tables if table.rows]
 
 
@@ -49,6 +50,8 @@ def _scores(results: Sequence[Result]) -> Table:
         if any(result[name] is not None for result in results):
             rows.append(row(f"{score.title} {'↑' if score.higher_is_better else '↓'}", name))
             rows += [row("  repeating the last frame", BASELINES[name])] if name in BASELINES else []
+        if name == "val_loss" and any(result[OTHER_ACTIONS_LOSS] is not None for result in results):
+            rows.append(row("  with other actions", OTHER_ACTIONS_LOSS))
         if name == "val_loss" and (count := min(len(result["by_noise_level"]) for result in results)) > 1:
             for level in range(count):
                 title = f"  noise level {level + 1}" + {0: " (least)", count - 1: " (most)"}.get(level, "")
@@ -57,20 +60,29 @@ def _scores(results: Sequence[Result]) -> Table:
 
 
 def _differences(results: Sequence[Result]) -> Table:
-    """Each against the first and the one before it, and against repeating a frame."""
+    """Each against the first and the one before it, and against repeating a frame and other actions."""
     names, rows = letters(results), []
     for name, score in SCORES.items():
         found = []
         for place, result in enumerate(results):
             earlier = sorted({0, place - 1}) if place else []
             found += [(f"{names[place]} - {names[other]}", result["against"][other].get(name)) for other in earlier]
-        found += [(f"{n} - repeating", r["against_repeating"].get(name)) for n, r in zip(names, results, strict=True)]
+        for key, title in (("against_repeating", "repeating"), ("against_other_actions", "other actions")):
+            found += [(f"{n} - {title}", result[key].get(name)) for n, result in zip(names, results, strict=True)]
         for index, (pair, gap) in enumerate(each for each in found if each[1]):
             interval = _NOTHING if gap["low"] is None else f"{gap['low']:+.3g} to {gap['high']:+.3g}"
             rows.append(
                 ["" if index else score.title, pair, number(gap["difference"], "+.3g"), interval, gap["verdict"]]
             )
     return Table(["Paired", "", "Difference", "95% interval", "Verdict"], rows)
+
+
+def _by_length(results: Sequence[Result]) -> Table:
+    rows = [
+        [str(same[0]["frame"]), *(number(each["psnr"]) for each in same), number(same[0]["repeat_psnr"])]
+        for same in zip(*(result["by_rollout_length"] for result in results), strict=False)
+    ]
+    return Table(["PSNR (dB) at a rollout's frame", *letters(results), "repeating"], rows)
 
 
 def _options(results: Sequence[Result]) -> Table:
@@ -94,6 +106,10 @@ def by_file(results: Sequence[Result], name: str) -> Table:
 def conclusions(results: Sequence[Result]) -> list[str]:
     """The order by validation loss, where all losses can be compared, and the notes."""
     notes = [printable(note) for note in dict.fromkeys(note for result in results for note in result["notes"])]
+    for letter, result in zip(letters(results), results, strict=True):
+        own, other = result["val_loss"], result[OTHER_ACTIONS_LOSS]
+        if isinstance(own, float) and isinstance(other, float) and other < LEAST_RATIO * own:
+            notes.append(f"{letter} hardly follows its actions: its loss is about the same with another sample's.")
     gaps = [each.get("val_loss", {}) for result in results for each in result["against"]]
     if not gaps or any(gap.get("low") is None for gap in gaps):
         return notes

@@ -178,9 +178,12 @@ class CosmosModule(Recorded, LightningModule):
 
     # Optimization
 
+    def _new_optimizer(self, parameters: list[Any]) -> Optimizer:
+        return (self.make_optimizer or DEFAULT_OPTIMIZER)(parameters)
+
     def _optimization(self) -> tuple[Optimizer, LRScheduler | None]:
         parameters = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        optimizer = (self.make_optimizer or DEFAULT_OPTIMIZER)(parameters)
+        optimizer = self._new_optimizer(parameters)
         undecided = optimizer.defaults.get("fused") is None and optimizer.defaults.get("foreach") is None
         fusable = all(p.is_floating_point() and p.device.type in ("cuda", "cpu") for p in parameters)
         if type(optimizer) in (Adam, AdamW) and undecided and fusable:

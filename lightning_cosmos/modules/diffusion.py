@@ -131,7 +131,7 @@ class DiffusionModule(Generation):
             text = torch.where(self.conditioning.keeps_text(for_conditions)[:, None, None], text, self._no_text(text))
         sigma_BT = self._objective_for(latents).noise_levels(for_level, T)[:, None].expand(B, T)
         weights = () if weights_BT is None else (weights_BT,)  # an objective's own `losses` may take none
-        net = bind(self.net, text, given_BT, extra)
+        net = bind(self._denoiser(), text, given_BT, extra)
         return net, latents, self._shaped_noise(noise, latents), sigma_BT, given_BT, *weights
 
     def _scores(self, batch: Batch, *arguments: Any) -> dict[str, Any]:

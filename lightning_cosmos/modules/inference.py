@@ -59,6 +59,10 @@ class Inference(BatchInputs):
             if torch.is_autocast_enabled(device.type):
                 round_for_good(self._network, torch.get_autocast_dtype(device.type))
 
+    def _denoiser(self) -> Callable[..., Tensor]:
+        """The network, as a function of the latents in `ModelInputs`."""
+        return self.net
+
     @contextmanager
     def _sampler_net(self, inputs: ModelInputs, negative: Tensor, guidance: float, steps: int) -> Iterator[Net]:
         (latents, text, given_BT, _, extra), network = inputs, self._network
@@ -68,10 +72,10 @@ class Inference(BatchInputs):
         twins = bool(guidance) and is_stock and is_small and text.shape == negative.shape
         if twins:
             doubled = {name: _twice(rows, len(text)) for name, rows in extra.items()}
-            both = bind(self.net, torch.cat([text, negative]), given_BT.repeat(2, 1), doubled)
+            both = bind(self._denoiser(), torch.cat([text, negative]), given_BT.repeat(2, 1), doubled)
             net = guided_in_one_batch(both, guidance)
         else:
-            branches = (bind(self.net, each, given_BT, extra) for each in (text, negative.contiguous()))
+            branches = (bind(self._denoiser(), each, given_BT, extra) for each in (text, negative.contiguous()))
             net = guided(next(branches), next(branches), guidance)
         unread = self._unread(int(given_BT.all(0).cumprod(0).sum()), given_BT.shape[1]) if is_stock else 0
         calls, fp8 = steps * (2 if guidance and not twins else 1), settings.dtype == "float8"

@@ -9,6 +9,8 @@ from torch import nn
 from lightning_cosmos import storage
 from lightning_cosmos.diffusion import Conditioning, Cosmos3Flow
 from lightning_cosmos.errors import InputError, log, require
+from lightning_cosmos.modules.actions.bridge import has_action_layers, release_with_actions
+from lightning_cosmos.modules.actions.module import ActionModule
 from lightning_cosmos.modules.diffusion import DiffusionModule
 from lightning_cosmos.modules.sampling_settings import objective_class
 from lightning_cosmos.networks import (
@@ -60,10 +62,14 @@ def released_module(
         require(model is None, f"{storage.redact(source)} is Cosmos 3, whose files tell its kind. Leave --model out.")
         parts = _cosmos3_parts(net, os.fspath(pipeline or source))
     else:
-        release, pipeline = _release_and_pipeline(net, source, ema, model, pipeline)
+        release, pipeline = _release_and_pipeline(net, source, ema, model or release_with_actions(net), pipeline)
         log.info(f"Taking {storage.redact(source)} as {release.name}.")
         parts = _parts(release, pipeline)
-    module = DiffusionModule(**{**parts, **arguments}, net=net, pretrained=source)
+        if has_action_layers(net):  # its captions are empty, and in Predict2 all zeros
+            parts |= {"conditioning": None} | ({} if release.is_flow else {"text_encoder": None})
+    module = (ActionModule if has_action_layers(net) else DiffusionModule)(
+        **{**parts, **arguments}, net=net, pretrained=source
+    )
     module.configure_model()
     return module.eval()
 

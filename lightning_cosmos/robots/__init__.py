@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from lightning_cosmos.robots.policy import Policy
     from lightning_cosmos.robots.rollouts import roll_out
     from lightning_cosmos.robots.server import serve
+    from lightning_cosmos.robots.world_model import WorldModelEnv
 
-__all__ = ["Policy", "Robot", "Rollouts", "load_policy", "roll_out", "serve"]
+__all__ = ["Policy", "Robot", "Rollouts", "WorldModelEnv", "load_policy", "roll_out", "serve"]
 __getattr__ = _on_first_use(
     Policy="robots.policy",
     Rollouts="robots.callback",
+    WorldModelEnv="robots.world_model",
     load_policy="robots.loading",
     roll_out="robots.rollouts",
     serve="robots.server",

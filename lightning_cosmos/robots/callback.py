@@ -15,6 +15,7 @@ from lightning_cosmos.callbacks.window import emit
 from lightning_cosmos.errors import CosmosError, log, require
 from lightning_cosmos.modules import PolicyModule
 from lightning_cosmos.parallel import sharding
+from lightning_cosmos.robot import POLICY
 from lightning_cosmos.robots.environments import BUILT_IN
 from lightning_cosmos.robots.policy import Policy
 from lightning_cosmos.robots.rollouts import FIRST_SEED, describe_results, roll_out
@@ -24,7 +25,7 @@ _METRICS = ("success_rate", "mean_best_reward", "mean_return", "mean_steps")
 
 
 class Rollouts(GifTask):
-    """Run a `PolicyModule` in closed loop during training, with the EMA weights if there are any.
+    """Run a policy in closed loop during training, with the EMA weights if there are any.
 
     It logs `rollout/success_rate`, `rollout/mean_best_reward`, `rollout/mean_return` and `rollout/mean_steps`, and
     writes `rollouts/iter_N.gif`. The environment is tried before the first step. If it fails later, training goes on.
@@ -55,7 +56,8 @@ class Rollouts(GifTask):
         self.options = options
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        require(isinstance(pl_module, PolicyModule), f"Rollouts needs a PolicyModule, not {type(pl_module).__name__}.")
+        is_policy = isinstance(pl_module, PolicyModule) or getattr(pl_module, "mode", None) == POLICY
+        require(is_policy, f"Rollouts needs a PolicyModule or a Cosmos 3 policy, not this {type(pl_module).__name__}.")
         super().on_train_start(trainer, pl_module)
         if self.every_n:
             trial = self._roll_out(trainer, episodes=1, max_steps=1, workers=min(self.options["workers"], 1))

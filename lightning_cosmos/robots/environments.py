@@ -74,9 +74,10 @@ class _Episode:
         has_width = hasattr(space, "low") and space.shape == actions.shape[1:]
         problem = f"The policy's actions are {actions.shape[1:]}, and the environment takes {space}"
         require(has_width or not len(actions), f"{problem}. Choose another --env, or wrap it to convert them.")
-        for action in actions:
-            allowed = action.clip(space.low, space.high).astype(space.dtype)
-            observation, reward, ended, cut, info = self.env.step(allowed)
+        allowed = [action.clip(space.low, space.high).astype(space.dtype) for action in actions]
+        takes_chunks = hasattr(type(self.env), "step_chunk")  # a wrapper does not, and is not bypassed
+        outcomes = self.env.step_chunk(allowed) if takes_chunks else map(self.env.step, allowed)
+        for observation, reward, ended, cut, info in outcomes:
             self.history.append(self._fields(observation))
             self.rewards.append(_number(reward, "reward", "one finite number", math.isfinite))
             shown += [self.history[-1]] * self.is_filmed

@@ -16,7 +16,7 @@ _BORDER = 128  # grey, where the policy's crop leaves the picture out
 class Film:
     def __init__(self, policy: Policy) -> None:
         self.cameras, self.size = policy.robot.cameras, (policy.robot.height, policy.robot.width)
-        self.crop = policy.module.augmentation.crop_size(*self.size)
+        self.crop = self.size if policy.module.mode else policy.module.augmentation.crop_size(*self.size)
         self._episodes: dict[int, list[np.ndarray]] = {}
 
     def add(self, seed: int, observations: Sequence[Mapping[str, Any]], prediction: Mapping[str, Any]) -> None:

@@ -1,12 +1,14 @@
+import itertools
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
-from lightning_cosmos.contracts import Batch, derive_seed
+from lightning_cosmos import robot as keys
+from lightning_cosmos.contracts import VIDEO, Batch, derive_seed
+from lightning_cosmos.data.episodes.clips import tiled, untiled
 from lightning_cosmos.errors import RunError, log, require
-from lightning_cosmos.modules import PolicyModule
 from lightning_cosmos.modules.inference import Precision
 from lightning_cosmos.modules.policy.layout import POLICY, VALUE_FUNCTION, WORLD_MODEL
 from lightning_cosmos.networks.fast.sampling import SamplingPath
@@ -25,7 +27,7 @@ class Policy:
     takes them stacked, the oldest first.
 
     Args:
-        module: A trained `PolicyModule`.
+        module: A trained `PolicyModule`, or a `Cosmos3ActionModule` of the mode `policy`.
         steps: Sampler steps. By default the module's `sampler_steps`.
         execute: Actions of a chunk that a rollout carries out. By default the module's `execute_steps`.
         dtype: The network's precision. By default bfloat16 on a GPU, else float32.
@@ -34,17 +36,20 @@ class Policy:
 
     def __init__(
         self,
-        module: PolicyModule,
+        module: Any,
         *,
         steps: int | None = None,
         execute: int | None = None,
         dtype: Precision | None = None,
         compile: bool = False,
     ) -> None:
-        self.module, self.robot, self.dtype, self.compile = module, module.robot, dtype, compile
+        remedy = "Use `cosmos sample --actions FILE`, or `cosmos rollout POLICY --world_model RUN`"
+        require(module.mode in (None, keys.POLICY), f"This model is no policy: its mode is {module.mode}. {remedy}.")
+        self.module, self.dtype, self.compile = module, dtype, compile
+        self.robot: keys.Robot = module.observed_robot if module.mode else module.robot
         self._path = SamplingPath()
         self.steps = module.sampler_steps if steps is None else steps
-        chunk = self.robot.chunk_size
+        chunk = self.robot.chunk_actions
         self.execute = min(module.execute_steps or chunk, chunk) if execute is None else execute
         require(self.steps >= 1, f"steps is {steps}; use 1 or more.")
         require(1 <= self.execute <= chunk, f"execute is {execute}; use 1 to {chunk}, the length of a chunk.")
@@ -84,20 +89,23 @@ class Policy:
                 (the mean of those above 0.05 if at least half are, else 0).
             critic: Another policy of the same robot, which draws those futures and values.
         """
-        judge, module, frames = critic or self, self.module, self.module.frames
+        judge, module = critic or self, self.module
         require(
             candidates >= 1 and min(futures, values) >= 0, "Use 1 or more candidates, 0 or more futures and values."
         )
         require(aggregate in get_args(Aggregate), f"aggregate is {aggregate!r}; use {', '.join(get_args(Aggregate))}.")
         plans = candidates > 1 or futures or values or critic
-        require(not plans or judge.module.value, "Planning needs a policy that was trained with `value`.")
+        has_value = not module.mode and not judge.module.mode and judge.module.value
+        require(not plans or has_value, "Planning needs a policy that was trained with `value`.")
         if plans and judge.module.acts_only:  # each part is good only in its own kind of sample
             futures, values = futures or 1, values or 1
         batch, count = self._batch(observations), len(observations)
         firsts: Any = seed if hasattr(seed, "__len__") else [seed] * count
         require(len(firsts) == count, f"There are {len(firsts)} seeds for {count} observations.")
         seeds = [int(first) + i for first in firsts for i in range(candidates)]
-        imagine = imagine and module.future_pictures and not module.acts_only
+        if module.mode:
+            return self._with_clips(batch, seeds, imagine)
+        frames, imagine = module.frames, imagine and module.future_pictures and not module.acts_only
 
         observed, plain = module.observed(batch, imagine)
         latents = self._sampled(_repeated(observed, candidates), batch, POLICY, seeds)
@@ -109,8 +117,7 @@ class Policy:
             outputs["value"] = frames.vector(latents, "value").flatten()
         if frames.places("future_proprio") and not module.acts_only:
             outputs["future_state"] = frames.vector(latents, "future_proprio")[:, 0]
-        if not all(output.isfinite().all() for output in outputs.values()):
-            raise RunError("The policy predicted NaN or infinity. Check the state's units, or try dtype float32.")
+        _require_finite(*outputs.values())
 
         if candidates > 1:
             scores = outputs["value"].view(-1, candidates)
@@ -123,6 +130,17 @@ class Policy:
             pictures = frames.decoded(latents, plain, "future_picture").permute(0, 2, 3, 4, 1).contiguous().cpu()
             arrays["future_pictures"] = [dict(zip(self.robot.cameras, row, strict=True)) for row in pictures.numpy()]
         return [{name: rows[row] for name, rows in arrays.items()} for row in range(len(observations))]
+
+    def _with_clips(self, batch: Batch, seeds: Sequence[int], imagine: bool) -> list[dict[str, Any]]:
+        """Cosmos 3 sees the cameras tiled, and imagines every frame of the chunk."""
+        frame = torch.from_numpy(tiled(list(batch[VIDEO].cpu().numpy().transpose(2, 0, 1, 3, 4)), self.robot))
+        seen = {**batch, VIDEO: frame[:, :, None].to(self.module.device)}
+        with self.module.inference(self.dtype, self.compile, path=self._path):
+            actions, clips = self.module.act(seen, seeds, self.steps, imagine)
+        _require_finite(actions)
+        pictures = [{"future_pictures": untiled(c[:, -1].cpu().numpy(), self.robot)} for c in clips] if imagine else []
+        rows: Any = itertools.zip_longest(actions.float().cpu().numpy(), pictures, fillvalue={})
+        return [{"actions": chunk, **more} for chunk, more in rows]
 
     def _batch(self, observations: Sequence[Observation]) -> Batch:
         batch = as_batch(observations, self.robot, self.module.jpeg_quality)
@@ -173,6 +191,11 @@ def aggregated(values_ND: Tensor, aggregate: Aggregate) -> Tensor:
         counts = (promising := values_ND > _PROMISING).sum(1)
         return (values_ND * promising).sum(1) / counts.clamp(min=1) * (2 * counts >= values_ND.shape[1])
     return values_ND.mean(1) - (values_ND.std(1, correction=0) if aggregate == "lcb" else 0)
+
+
+def _require_finite(*outputs: Tensor) -> None:
+    if not all(output.isfinite().all() for output in outputs):
+        raise RunError("The policy predicted NaN or infinity. Check the state's units, or try dtype float32.")
 
 
 def _repeated(rows: Any, times: int) -> Any:

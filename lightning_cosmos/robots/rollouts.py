@@ -41,6 +41,7 @@ def roll_out(
     video: storage.Location | None = None,
     video_episodes: int = 4,
     progress: Callable[[int, int], object] | None = None,
+    world_model: storage.Location | None = None,
     **planning: Any,
 ) -> dict[str, Any]:
     """Run a policy in a Gymnasium environment, as `cosmos rollout` does.
@@ -63,6 +64,7 @@ def roll_out(
         video: An `.mp4` or `.gif` to write.
         video_episodes: How many it shows.
         progress: Called after each chunk, with the episodes finished and the steps taken.
+        world_model: Run inside this world model, as a `WorldModelEnv` with `env_args`. It gives a video, and no scores.
         planning: `candidates` and the other options of `Policy.predict_batch`.
     """
     counts = (episodes, parallel, 1 if max_steps is None else max_steps)
@@ -72,7 +74,13 @@ def roll_out(
     require(suffix in (None, ".mp4", ".gif"), f"The video must end in .mp4 or .gif, not {suffix or 'nothing'}.")
     robot, names, film = policy.robot, Names(policy.robot, rename), Film(policy)
     arguments = {"max_episode_steps": max_steps, **(env_args or {})}
-    make = partial(make_environment, env, arguments) if isinstance(env, str) else env
+    make: Callable[[], Any] = partial(make_environment, env, arguments) if isinstance(env, str) else env
+    if world_model is not None:
+        require(env == BUILT_IN, "There is both an --env and a --world_model. Leave one out.")
+        require(not workers, "A world model runs in this process. Leave --workers out.")
+        from lightning_cosmos.robots.world_model import world_for  # it needs gymnasium
+
+        make, env = world_for(policy, world_model, {"max_steps": max_steps, **(env_args or {})}), "The world model"
     waiting, filmed = iter(range(seed, seed + episodes)), range(seed, seed + video_episodes * bool(video))
     history, workers = 1 + max(robot.past_frames, robot.past_states), min(workers, parallel, episodes)
     running: dict[int, Progress] = {}
@@ -96,6 +104,8 @@ def roll_out(
             if progress:
                 progress(len(finished), sum(report.steps for report in [*running.values(), *finished.values()]))
     results = _summary(dict(sorted(finished.items())))
+    if world_model is not None:
+        results |= dict.fromkeys(("mean_best_reward", "mean_best_reward_interval", "mean_return"))
     if video and (frames := film.frames()) is not None:
         try:
             storage.write_bytes(video, encode_media(frames, str(suffix), robot.fps or 10, OUTPUT_MARK))
@@ -163,4 +173,4 @@ def describe_results(results: Mapping[str, Any]) -> str:
             bounds = results[f"{key}_interval"]
             interval = f" (95% interval {bounds[0]:{form}} to {bounds[1]:{form}})" if bounds else ""
             parts.append(f"{name} {results[key]:{form}}{interval}")
-    return f"{results['episodes']} episodes: {', '.join(parts)}"
+    return f"{results['episodes']} episodes: {', '.join(parts) or 'no scores, as a world model has no reward'}"

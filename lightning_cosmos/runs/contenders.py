@@ -12,14 +12,15 @@ from lightning_cosmos.checkpoints.format import EMA_KEY
 from lightning_cosmos.checkpoints.io import VerifiedCheckpointIO
 from lightning_cosmos.checkpoints.ranks import Ranks
 from lightning_cosmos.errors import require
-from lightning_cosmos.modules import DiffusionModule, PolicyModule
+from lightning_cosmos.modules import DiffusionModule
+from lightning_cosmos.modules.actions.bridge import released_robot
 from lightning_cosmos.modules.base import CLASS_KEY, UNDESCRIBED_KEY
-from lightning_cosmos.modules.policy.description import POLICY_KEY
+from lightning_cosmos.modules.policy.description import POLICY_KEY, mode_of
 from lightning_cosmos.modules.policy.files import open_policy
 from lightning_cosmos.modules.released import require_encoders
 from lightning_cosmos.modules.start_weights import SOURCE_KEY
 from lightning_cosmos.networks.sources import portable
-from lightning_cosmos.robot import Robot
+from lightning_cosmos.robot import FORWARD_DYNAMICS, POLICY, Robot
 from lightning_cosmos.runs import loading
 from lightning_cosmos.runs.arguments import start_folder, with_checked_configs
 from lightning_cosmos.runs.folder import CONFIG_FILE, flatten, stored_config
@@ -32,7 +33,7 @@ _OF_THE_PLACE = ("trainer.default_root_dir", "checkpoint.dirpath", "wandb.")  # 
 class Contender:
     name: str
     open: Callable[[], DiffusionModule]  # each is opened when its turn comes, so only one takes memory
-    is_policy: bool
+    mode: str | None  # what it does with a robot's actions; None for a video model
     weights: str  # ema, plain or base
     path: str | None = None
     robot: Robot | None = None
@@ -72,27 +73,27 @@ def contenders(places: Sequence[storage.Location], ema: bool, pretrained: storag
     bases = {run.checkpoint[SOURCE_KEY]: run for run in reversed(tuned) if run.checkpoint.get(SOURCE_KEY)}
     found = [base_of(bases[key], pretrained) if (key := portable(each.name)) in bases else each for each in found]
     for each in found:
-        if each.path is None and not each.is_policy:  # weights alone; now, and not at this one's turn
+        if each.path is None and not open_policy(each.name):  # weights alone; now, and not at this one's turn
             require_encoders(each.name, pretrained)
     return found
 
 
 def _contender(source: str, ema: bool, pretrained: storage.Location | None) -> Contender:
     if FOLDER not in storage.list_names(source) and (files := open_policy(source)):
-        return Contender(
-            source, partial(module_from_files, source, files, pretrained, {}), True, "plain", robot=files.robot
-        )
+        opened = partial(module_from_files, source, files, pretrained, {})
+        return Contender(source, opened, files.mode or POLICY, "plain", robot=files.robot)
     if loading.is_a_model(source):
-        return Contender(source, partial(loading.model_from, source, ema, pretrained), False, "plain")
+        opened, robot = partial(loading.model_from, source, ema, pretrained), released_robot(source)
+        return Contender(source, opened, FORWARD_DYNAMICS if robot else None, "plain", robot=robot)
     reader = VerifiedCheckpointIO()
     elsewhere = flatten(_config_in(source)).get("checkpoint.dirpath")
     checkpoint = reader.open(elsewhere or source, Ranks(alone=True))
     loading.base_source(checkpoint, pretrained)  # a base that is gone is refused now, and not at this one's turn
     is_averaged = ema and EMA_KEY in checkpoint
     opened = partial(_trained, checkpoint, is_averaged, pretrained)
-    found = Contender(source, opened, POLICY_KEY in checkpoint, "ema" if is_averaged else "plain", reader.loaded)
+    found = Contender(source, opened, mode_of(checkpoint), "ema" if is_averaged else "plain", reader.loaded)
     found.checkpoint, inside = checkpoint, storage.parent(str(reader.loaded))
-    found.robot = Robot(**checkpoint[POLICY_KEY]["robot"]) if found.is_policy else None
+    found.robot = Robot(**checkpoint[POLICY_KEY]["robot"]) if found.mode else None
     homes = [storage.normalize(source)] + ([storage.parent(inside)] if storage.name(inside) == FOLDER else [])
     for home in homes:
         if config := _config_in(home):
@@ -126,14 +127,14 @@ def base_of(run: Contender, moved_to: storage.Location | None) -> Contender:
     }
     arguments |= start | {"init_from_ema": bool(options.get("model.init_from_ema"))}
     loading.move_encoders(arguments, checkpoint, moved_to)
-    kind = loading.stored_class(checkpoint.get(CLASS_KEY), PolicyModule if run.is_policy else DiffusionModule)
+    kind = loading.stored_class(checkpoint.get(CLASS_KEY), loading.usual_class(checkpoint))
     lost = checkpoint.get(UNDESCRIBED_KEY, ())
     opened = partial(loading.rebuilt, kind, arguments, lost, {}, is_stand_in=not checkpoint.get(CLASS_KEY))
-    return untrained(start["init_from"] or start["pretrained"], opened, run.is_policy)
+    return untrained(start["init_from"] or start["pretrained"], opened, run.mode)
 
 
-def untrained(source: Any, opened: Callable[[], Any], is_policy: bool) -> Contender:
-    return Contender(f"base ({source})", opened, is_policy, "base", str(source))
+def untrained(source: Any, opened: Callable[[], Any], mode: str | None) -> Contender:
+    return Contender(f"base ({source})", opened, mode, "base", str(source))
 
 
 def differing_options(contenders: Sequence[Contender]) -> list[dict[str, Any]]:

@@ -23,12 +23,19 @@ from lightning_cosmos.evaluation.keys import LEVELS
 from lightning_cosmos.evaluation.page import page
 from lightning_cosmos.evaluation.scorecard import Scorecard
 from lightning_cosmos.evaluation.tables import MAX_MODELS
+from lightning_cosmos.robot import FORWARD_DYNAMICS, INVERSE_DYNAMICS, POLICY
 from lightning_cosmos.runs.contenders import Contender, base_of, contenders, differing_options, untrained
 from lightning_cosmos.runs.evaluation_data import EvaluationData, place_of, with_overlays_as_options
 from lightning_cosmos.runs.folder import flatten
 from lightning_cosmos.runs.loading import usable_device
 
 _USUAL_LEVELS = 4
+_KINDS = {
+    None: "video models",
+    POLICY: "policies",
+    FORWARD_DYNAMICS: "world models",
+    INVERSE_DYNAMICS: "inverse models",
+}
 _OTHER_LOSS = (
     "The validation losses cannot all be compared, as the objective, its noise levels, the tokenizer, the conditioning "
     "or a policy's normalisation differs. The other scores can."
@@ -53,6 +60,7 @@ def evaluate_runs(
     pretrained: storage.Location | None = None,
     device: str | None = None,
     dtype: Literal["float32", "bfloat16"] | None = None,
+    rollout_frames: int | None = None,
 ) -> list[dict[str, Any]]:
     """`cosmos evaluate`: score models on the same held-out samples and noise. Returns the scores of each, as a dict.
 
@@ -74,6 +82,7 @@ def evaluate_runs(
         pretrained: Where the base model and its encoders are now, if they have moved.
         device: By default the GPU, if there is one.
         dtype: The networks' precision. By default bfloat16 on a GPU, else float32.
+        rollout_frames: The frames that a world model predicts from one frame and the true actions. By default 32.
 
     Example::
 
@@ -89,14 +98,15 @@ def evaluate_runs(
     require(dtype in (None, "float32", "bfloat16"), f"dtype is {dtype!r}; use float32 or bfloat16.")
     levels = _USUAL_LEVELS if noise_levels is None else noise_levels
     sampling: dict[str, Any] = {"samples": samples, "given_frames": given_frames, "steps": steps, "guidance": guidance}
-    judge = _Judge(**sampling, features=features, noise_levels=levels)
+    judge = _Judge(**sampling, features=features, noise_levels=levels, rollout_frames=rollout_frames)
     place = usable_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    with _only_new_warnings(), isolate_rng():
+    with only_new_warnings(), isolate_rng():
         models = contenders(runs, ema, pretrained)
         judge.data, judge.seed = EvaluationData(models, configs, overrides or {}, data), seed
         if base or not models:
             models.insert(0, _base_in(judge.data) if configs else base_of((judge.data.runs or models)[0], pretrained))
-        require(len({each.is_policy for each in models}) == 1, "Policies and video models cannot be compared.")
+        kinds = list(dict.fromkeys(_KINDS[each.mode] for each in models))
+        require(len(kinds) == 1, f"{' and '.join(sorted(kinds)).capitalize()} cannot be compared.")
         if out:
             with explained(RunError, f"Cannot write {storage.redact(os.fspath(out))}", "Choose another --out."):
                 _try_writing(out)
@@ -122,7 +132,9 @@ def _base_in(data: EvaluationData) -> Contender:
         source, "This config starts from random weights, so it has no base. Name a run, or give --model.pretrained."
     )
     fast = {"compile": False, "fp8": False}
-    return untrained(source, lambda: data.options.build("model", **fast), "model.future_state" in options)
+    of_clips = options.get("model.mode", FORWARD_DYNAMICS) if "model.use_tasks" in options else None
+    mode = POLICY if "model.future_state" in options else of_clips
+    return untrained(source, lambda: data.options.build("model", **fast), mode)
 
 
 def _try_writing(out: storage.Location) -> None:
@@ -205,7 +217,9 @@ def _loss_print(module: Any, batch: contracts.Batch) -> Tensor:
     They are the loss of a network that merely echoes its input, the noise levels, and the frames that may be given.
     """
 
-    def echo(net: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    def echo(net: Any, inputs: tuple[Tensor, ...], output: Any) -> Any:
+        if isinstance(output, tuple):  # the video's and the actions'
+            return tuple(echo(net, inputs, each) for each in output)
         return inputs[0] / 2 if inputs and inputs[0].shape == output.shape else torch.zeros_like(output)
 
     with module.net.register_forward_hook(echo):
@@ -217,7 +231,7 @@ def _loss_print(module: Any, batch: contracts.Batch) -> Tensor:
 
 
 @contextmanager
-def _only_new_warnings() -> Iterator[None]:
+def only_new_warnings() -> Iterator[None]:
     """Each model's turn opens the data again, which would repeat what it says, and speak of training."""
     said: set[str] = set()
 

@@ -13,13 +13,15 @@ from lightning_cosmos.data import EpisodeDataModule, FolderDataModule, StreamDat
 from lightning_cosmos.data.folders.buckets import Bucket
 from lightning_cosmos.data.unseen import Unseen
 from lightning_cosmos.errors import listed, require
-from lightning_cosmos.modules import PolicyModule
+from lightning_cosmos.modules import ActionModule, PolicyModule
+from lightning_cosmos.robot import POLICY
 from lightning_cosmos.runs.arguments import as_option
 from lightning_cosmos.runs.configs import read_config
 from lightning_cosmos.runs.contenders import Contender, normalized
 from lightning_cosmos.runs.wiring import CosmosCLI
 
 _OF_WHAT_A_POLICY_SEES = ("cameras", "height", "width", "past_frames", "past_states")
+_BY_NAME = ("cameras", "state")  # NVIDIA's world models do not mind what these are called
 _OF_THE_SIZE = ("data.num_frames", "data.height", "data.width")
 _REMEDY = "For scores on unseen data, give a folder of other files: --data.root DIR"
 
@@ -75,7 +77,9 @@ class EvaluationData:
     def for_model(self, module: Any) -> LightningDataModule:
         if self.given is not None:
             return copy.copy(self.given)  # `settle` changes it, and its trainer would keep the model in memory
-        if self._lacks_size and (size := module.release_size()):  # the first model's, for all
+        if (
+            self._lacks_size and not isinstance(module, ActionModule) and (size := module.release_size())
+        ):  # the first model's, for all
             own = dict(zip(("num_frames", "height", "width", "fps"), size, strict=True))
             self.options.config.data.init_args.update(Namespace(**self._untyped(own)))
         self._lacks_size, data = False, self.options.build("data")
@@ -157,11 +161,14 @@ def _data_options(run: Contender | None, typed: set[str]) -> list[str]:
     if run.config:
         return [f"--trainer.default_root_dir={run.folder}", as_option("data", run.config["data"]), *run.moved_data]
     if robot := run.robot:
-        own = {
+        own: dict[str, Any] = {
             "chunk_size": robot.chunk_size,
             "state": list(robot.state) or None,
             "actions": robot.action_features or None,
         }
+        if run.mode != POLICY or robot.frame_stride > 1 or robot.relative_poses:
+            own |= {name: getattr(robot, name) for name in ("cameras", "height", "width", "frame_stride")}
+            own |= {"relative_poses": robot.relative_poses} | ({} if robot.statistics else dict.fromkeys(_BY_NAME))
         return [as_option("data", {"class_path": EpisodeDataModule, "init_args": own})]
     state = run.data_state
     sizes = dict(zip(("num_frames", "height", "width"), state.get("clip_size", ()), strict=False))

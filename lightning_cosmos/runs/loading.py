@@ -12,10 +12,12 @@ from lightning_cosmos import storage
 from lightning_cosmos.checkpoints.format import EMA_KEY, VERSION_KEY
 from lightning_cosmos.checkpoints.io import open_weights
 from lightning_cosmos.errors import InputError, explained, listed, log, require
+from lightning_cosmos.modules.actions.module import ActionModule
 from lightning_cosmos.modules.base import CLASS_KEY, UNDESCRIBED_KEY
 from lightning_cosmos.modules.diffusion import DiffusionModule
 from lightning_cosmos.modules.exported_adapters import OF_A_MODEL_FOLDER, holds_a_run, names_in
 from lightning_cosmos.modules.policy.description import POLICY_KEY
+from lightning_cosmos.modules.policy.files import open_policy
 from lightning_cosmos.modules.policy.module import PolicyModule
 from lightning_cosmos.modules.released import released_module
 from lightning_cosmos.modules.start_weights import BASE_KEY, EXPORT_KEY, SOURCE_KEY
@@ -49,6 +51,11 @@ def load_module(
 
 
 def model_from(source: storage.Location, ema: bool, pipeline: storage.Location | None, **given: Any) -> Any:
+    if (files := open_policy(os.fspath(source))) and files.mode:
+        from lightning_cosmos.runs.policy_exports import module_from_files  # it builds on this file
+
+        require(given.pop("model", None) is None, "This export knows what model it is. Leave --model out.")
+        return module_from_files(os.fspath(source), files, pipeline, given)
     return released_module(source, pipeline=pipeline, **{"pretrained_ema": None if ema else False, **given})
 
 
@@ -77,7 +84,7 @@ def module_from(checkpoint: dict[str, Any], ema: bool, pretrained: storage.Locat
     arguments = {name: value for name, value in stored.items() if name not in (*TRAINING_ONLY, *given)}
     lost = checkpoint[UNDESCRIBED_KEY] = [n for n in checkpoint.get(UNDESCRIBED_KEY, ()) if n not in TRAINING_ONLY]
     _require_given(lost, given)
-    kind = stored_class(checkpoint.get(CLASS_KEY), PolicyModule if POLICY_KEY in checkpoint else DiffusionModule)
+    kind = stored_class(checkpoint.get(CLASS_KEY), usual_class(checkpoint))
     # A subclass that makes its own network can be rebuilt only if its arguments were recorded, as 0.1 did not.
     recorded = "net" in arguments | given or (EXPORT_KEY in checkpoint and checkpoint[CLASS_KEY])
     require(issubclass(kind, DiffusionModule) and recorded, _NOT_OURS)
@@ -91,6 +98,12 @@ def module_from(checkpoint: dict[str, Any], ema: bool, pretrained: storage.Locat
     require(not misfits, f"{kind.__name__} and the checkpoint differ in {listed(misfits)}. Use the trained class.")
     sharding.fill(own, weights)
     return module.eval()
+
+
+def usual_class(checkpoint: dict[str, Any]) -> type:
+    if POLICY_KEY not in checkpoint:
+        return DiffusionModule
+    return ActionModule if checkpoint[POLICY_KEY].get("mode") else PolicyModule
 
 
 def stored_class(path: str | None, stand_in: type) -> Any:

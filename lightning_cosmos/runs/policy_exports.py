@@ -7,7 +7,7 @@ from typing import Any
 from lightning_cosmos import storage
 from lightning_cosmos.data.episodes.task_embeddings import write_task_embeddings
 from lightning_cosmos.errors import listed, require
-from lightning_cosmos.modules import PolicyModule
+from lightning_cosmos.modules import ActionModule, PolicyModule
 from lightning_cosmos.modules.base import CLASS_KEY, UNDESCRIBED_KEY
 from lightning_cosmos.modules.policy.description import POLICY_KEY
 from lightning_cosmos.modules.policy.files import EMBEDDINGS_FILE, SETTINGS_FILE, STATISTICS_FILE, PolicyFiles
@@ -30,6 +30,7 @@ def write_policy_files(checkpoint: dict[str, Any], start: str, base: storage.Loc
     settings = {
         "format_version": EXPORT_VERSION,
         "class_path": checkpoint[CLASS_KEY],
+        "mode": policy.get("mode"),
         "robot": robot,
         "arguments": {k: v for k, v in stored.items() if k not in TRAINING_ONLY and not k.startswith(_OF_THE_START)},
         "undescribed": checkpoint.get(UNDESCRIBED_KEY, []),
@@ -38,7 +39,10 @@ def write_policy_files(checkpoint: dict[str, Any], start: str, base: storage.Loc
 
 
 def module_from_files(source: str, files: PolicyFiles, base: storage.Location | None, given: dict[str, Any]) -> Any:
-    kind, arguments = stored_class(files.module_class, PolicyModule), dict(files.arguments)
+    kind, arguments = (
+        stored_class(files.module_class, ActionModule if files.mode else PolicyModule),
+        dict(files.arguments),
+    )
     for name in ("tokenizer", "text_encoder") if base else ():
         if (settings := (arguments.get(name) or {}).get("init_args", {})).get("source"):
             settings["source"] = os.fspath(base or "")

@@ -33,6 +33,7 @@ def prepare_run(args: Sequence[str], shard: int | None, num_shards: int | None, 
 
 def _prepare(model: DiffusionModule, data: Any, run: str, place: torch.device, share: tuple[int, int]) -> None:
     if isinstance(data, EpisodeDataModule):
+        data.adapt_to(model)
         datasets = data.datasets(run)
         data.episode_cache(model).prepare(datasets, model.text_encoder, place, share, data.num_workers)
         return

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_cosmos import storage
+from lightning_cosmos.data.episodes.frames import stretched
 from lightning_cosmos.data.folders.bucket_sizes import apart
 from lightning_cosmos.data.folders.buckets import Bucket
 from lightning_cosmos.data.folders.embeddings import read_embedding
@@ -47,6 +48,14 @@ def last_frames(source: str, only_one: bool, count: int | None, size: tuple[int,
         require(count < size[0], f"{count} given frames leave none to generate. Raise --num_frames above {count}.")
         frames = read_frames(source, range(available - count, available), (size[1], size[2]))
     return torch.from_numpy(frames.copy()).permute(3, 0, 1, 2)[None]
+
+
+def stretched_last_frame(source: str, height: int, width: int) -> Tensor:
+    """(3, H, W), resized as a robot's pictures are."""
+    require(storage.exists(source), f"There is no file {source}.")
+    with _naming(source):
+        (picture,) = read_frames(source, [probe(source).frames - 1])
+    return torch.from_numpy(stretched(picture, height, width).copy()).permute(2, 0, 1)
 
 
 def text_embedding(module: DiffusionModule, caption: str | None, embedding_file: str | None, length: int) -> Any:

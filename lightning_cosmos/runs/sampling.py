@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +14,13 @@ from lightning_cosmos.checkpoints.format import EMA_KEY
 from lightning_cosmos.checkpoints.io import open_weights
 from lightning_cosmos.errors import log, require
 from lightning_cosmos.media.writing import write_media
-from lightning_cosmos.modules import DiffusionModule
+from lightning_cosmos.modules import ActionModule, DiffusionModule
 from lightning_cosmos.modules.long_video import chunk_count, generate_chunks
 from lightning_cosmos.networks import lora_files, sources
 from lightning_cosmos.parallel.context_strategy import ContextSize
 from lightning_cosmos.runs import launchers, sample_ranks
+from lightning_cosmos.runs.action_sampling import Imagining, Start
+from lightning_cosmos.runs.contenders import contenders
 from lightning_cosmos.runs.loading import is_a_model, model_from, module_from, usable_device
 from lightning_cosmos.runs.prompt_files import read_prompts
 from lightning_cosmos.runs.sample_inputs import last_frames, read_extra_inputs, text_embedding, trained_size_like
@@ -55,6 +57,9 @@ def sample_run(
     num_shards: int | None = 1,
     context_parallel: ContextSize | None = None,
     shard_weights: bool | None = None,
+    actions: str | None = None,
+    episode: int | str | None = None,
+    data_root: storage.Location | None = None,
     **options: Any,
 ) -> Any:
     """`cosmos sample`, with the same options. Returns the file's name, or for lists or a file of prompts a list.
@@ -84,6 +89,31 @@ def sample_run(
     module, data, weights = team.in_turns(load)
 
     source = image or video
+    if isinstance(module, ActionModule):
+        for_text = {
+            "negative_prompt": negative_prompt,
+            "embedding": embedding,
+            "negative_embedding": negative_embedding,
+        }
+        others = {
+            "given_frames": given_frames,
+            "overlap": None if overlap == 1 else overlap,
+            "extra_inputs": extra_inputs,
+        }
+        start = Start(actions, episode, data_root, source, frames)
+        world = Imagining(module, lambda: contenders([run], ema, pretrained)[0], start, options | for_text | others)
+        files = {"actions": actions, "image": image, "video": video}
+        record = {"weights": weights, **world.record, **{name: _shown(file) for name, file in files.items() if file}}
+        names = team.context.first(file_names(videos, out, suffix or ".mp4"))
+        writer = _Writer(team, record, fps or module.sample_fps(), zoom)
+        require(zoom == 1 or zoom * max(world.first.shape) <= 4096, f"--zoom {zoom} gives over 4096 pixels. Use less.")
+        with module.inference(options.get("dtype"), options.get("compile"), True), team.context.splitting():
+            for index in share:
+                _, prompts, own_seed = videos[index]
+                writer.write(world.chunks(prompts, own_seed), world.chunk_count, names[index], prompts, own_seed)
+        return names[0] if is_one else [names[index] for index in share]
+    is_for_actions = actions or episode is not None or data_root
+    require(not is_for_actions, "--actions, --episode and --data.root are for a world model, which this is not.")
     if suffix == ".png" and not source and (frames or max(lengths)) == 1:
         options.setdefault("num_frames", 1)
     if source and options.get("height") is None and options.get("width") is None:
@@ -115,18 +145,29 @@ def sample_run(
 
     suffix = suffix or (".png" if size[0] == 1 else ".mp4")
     names = team.context.first(file_names(videos, out, suffix))
+    writer = _Writer(team, record, fps, zoom)
     for group, texts in _embedded(module, videos, share, embedding, length, clips):
         with module.inference(options.get("dtype")), team.context.splitting():
             for index in group:
                 _, prompts, own_seed = videos[index]
                 chunks = generate_chunks(module, [texts[each] for each in prompts], seed=own_seed, **options)
-                if team.context.rank:  # it helps, and the first rank writes
-                    deque(chunks, maxlen=0)
-                    continue
-                comment = as_comment({"prompts": [] if embedding else prompts, "seed": own_seed, **record}, suffix)
-                write_media(_as_arrays(chunks, counts[len(prompts)], zoom), names[index], fps, comment)
-                log.info(f"Wrote {storage.redact(os.fspath(names[index]))}")
+                writer.write(chunks, counts[len(prompts)], names[index], [] if embedding else prompts, own_seed)
     return names[0] if is_one else [names[index] for index in share]
+
+
+class _Writer(NamedTuple):
+    team: sample_ranks.Team
+    record: dict[str, Any]
+    fps: float
+    zoom: int
+
+    def write(self, chunks: Iterator[Tensor], count: int, name: Any, prompts: list[str], seed: int) -> None:
+        if self.team.context.rank:  # it helps, and the first rank writes
+            deque(chunks, maxlen=0)
+            return
+        comment = as_comment({"prompts": prompts, "seed": seed, **self.record}, os.path.splitext(name)[1].lower())
+        write_media(_as_arrays(chunks, count, self.zoom), name, self.fps, comment)
+        log.info(f"Wrote {storage.redact(os.fspath(name))}")
 
 
 def _share(count: int, shard: int | None, num_shards: int | None, out: Any, team: sample_ranks.Team) -> range:
@@ -153,7 +194,8 @@ def _open(
     checkpoint = {} if is_a_model(run) else open_weights(run)
     if not checkpoint:
         module = model_from(run, ema, pretrained, model=model)
-        has_encoders = (sources.locate(str(module.tokenizer.source), "vae") / "vae").is_dir()
+        vae = getattr(module.tokenizer, "source", None)  # a world model's export may work on pixels
+        has_encoders = vae is None or (sources.locate(str(vae), "vae") / "vae").is_dir()
         require(has_encoders, f"{_shown(pretrained or run)} has no VAE. Give the model's pipeline in --pretrained.")
     else:
         require(model is None, "--model names a base model's release, and a run knows its own. Leave it out.")

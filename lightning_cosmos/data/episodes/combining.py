@@ -14,8 +14,10 @@ from lightning_cosmos.errors import listed, printable, require
 MAX_TASKS = 256  # that a checkpoint lists
 
 
-def open_together(roots: Sequence[str], rollouts: Sequence[str], columns: Columns) -> list[EpisodeDataset]:
-    datasets = [open_dataset(root, columns) for root in [*roots, *rollouts]]
+def open_together(
+    roots: Sequence[str], rollouts: Sequence[str], columns: Columns, needs_actions: bool = True
+) -> list[EpisodeDataset]:
+    datasets = [open_dataset(root, columns, needs_actions=needs_actions) for root in [*roots, *rollouts]]
     for dataset in datasets:
         _require_alike(dataset, datasets[0])
     _compare_names(datasets)

@@ -1,21 +1,23 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
 
 from lightning_cosmos import storage
 from lightning_cosmos.data import split
+from lightning_cosmos.data.episodes import world
 from lightning_cosmos.data.episodes.cache import CachedTasks, EpisodeCache
+from lightning_cosmos.data.episodes.clips import ClipSamples, contrasted
 from lightning_cosmos.data.episodes.combining import commonest_tasks, open_together, statistics_of
-from lightning_cosmos.data.episodes.mixture import Mixture, Pool, Step
+from lightning_cosmos.data.episodes.mixture import Mixture, Pool
+from lightning_cosmos.data.episodes.poses import Rotation
 from lightning_cosmos.data.episodes.records import Columns, EpisodeDataset
 from lightning_cosmos.data.episodes.samples import EpisodeSamples
-from lightning_cosmos.data.episodes.world import write_demonstrations
 from lightning_cosmos.data.source import SampleSource
 from lightning_cosmos.data.stream import computed_order
 from lightning_cosmos.data.stream_module import StreamDataModule
 from lightning_cosmos.errors import InputError, printable, require
-from lightning_cosmos.robot import ImaginesPictures, Robot
+from lightning_cosmos.robot import ImaginesPictures, LearnsFromClips, Robot
 
 _SKIPPED_SHOWN = 5
 
@@ -23,11 +25,12 @@ _SKIPPED_SHOWN = 5
 class EpisodeDataModule(StreamDataModule):
     """Robot episodes as an endless stream of steps, which resumes exactly on any number of ranks.
 
-    It reads LeRobot v2.0, v2.1 and v3.0, and the HDF5 layouts of LIBERO, RoboCasa and ALOHA.
+    It reads LeRobot v2.0, v2.1 and v3.0, the HDF5 layouts of LIBERO, RoboCasa and ALOHA, and Bridge's layout. For an
+    `ActionModule`, a sample is a clip with its cameras tiled into one frame, and the actions between its frames.
 
     Args:
         root: A dataset's folder or URL, or a list of them.
-        chunk_size: Actions that the policy predicts at once.
+        chunk_size: Actions that a policy predicts at once, or the frames that a clip has after its first.
         cameras: Their names, in the model's order. By default all that have pictures.
         state: The features that are joined into the state. By default the dataset's usual one.
         actions: Likewise, for the action.
@@ -36,7 +39,7 @@ class EpisodeDataModule(StreamDataModule):
         rollout_fraction: The share of samples from rollouts, if there are any: half successes, half failures.
         demonstrations_as_rollouts: Also use the demonstrations as successful rollouts.
         gamma: The value's discount for each step.
-        height: Pictures are stretched to this size. NVIDIA's policies take 224.
+        height: Each camera's pictures are stretched to this size. NVIDIA's policies take 224.
         width: See `height`.
         past_frames: Earlier pictures that the policy sees beside the present one.
         past_states: Likewise, states.
@@ -53,6 +56,10 @@ class EpisodeDataModule(StreamDataModule):
         demo_files: With no `root`, write and use this many episodes of the built-in robot world.
         val_seed: Seed of validation: which episodes a new run holds out, and their noise. By default the noise follows
             `seed`, so runs with different seeds cannot be compared.
+        frame_stride: Steps from one frame of a clip to the next. By default 1. All actions in between are kept.
+        relative_poses: For clips, take the change of the arm's pose between frames as the action: `euler` as for
+            Predict2, `rotation_6d` as for Cosmos 3. The state must be x, y, z, roll, pitch, yaw and gripper, for each
+            arm. By default `euler` for Bridge's layout, and else the recorded actions.
     """
 
     _order = staticmethod(computed_order)  # a table of every step would take gigabytes in each worker
@@ -89,6 +96,8 @@ class EpisodeDataModule(StreamDataModule):
         seed: int | None = None,
         demo_files: int = 0,
         val_seed: int | None = None,
+        frame_stride: int | None = None,
+        relative_poses: Rotation | None = None,
     ) -> None:
         held: dict[str, Any] = {"val_fraction": val_fraction, "max_val_files": max_val_files, "seed": seed}
         held["val_seed"] = val_seed
@@ -96,6 +105,10 @@ class EpisodeDataModule(StreamDataModule):
             batch_size=batch_size, num_workers=num_workers, max_failed_fraction=max_failed_fraction, **held
         )
         self._sizes: dict[str, Any] = {"chunk_size": chunk_size, "height": height, "width": width}
+        self._sizes["frame_stride"] = 1 if frame_stride is None else frame_stride
+        kinds = get_args(Rotation)
+        require(relative_poses in (None, *kinds), f"data.relative_poses is {relative_poses}; use {' or '.join(kinds)}.")
+        self.relative_poses = relative_poses
         for name, value in {**self._sizes, "max_val_samples": max_val_samples}.items():
             require(value >= 1, f"data.{name} is {value}; use 1 or more.")
         require(min(past_frames, past_states) >= 0, "data.past_frames and data.past_states cannot be negative.")
@@ -112,20 +125,32 @@ class EpisodeDataModule(StreamDataModule):
         self.max_val_samples, self.demo_files = max_val_samples, demo_files
         self.cache, self.cache_frames, self.frame_cache_mb = cache, cache_frames, frame_cache_mb
         self._embeddings: Mapping[str, Any] = {}
+        self.adapt_to(None)
+
+    def adapt_to(self, module: Any, run_folder: str | None = None) -> None:
+        """Make the samples that this module learns from. Under a trainer, there is no need to call it."""
+        self._run_folder = run_folder
+        self._makes_clips = isinstance(module, LearnsFromClips)
+        self._imitates = not self._makes_clips or module.imitates
+        self._future_pictures = module.future_pictures if isinstance(module, ImaginesPictures) else True
 
     @property
     def clip_size(self) -> tuple[int, int, int]:
-        return 1, self._sizes["height"], self._sizes["width"]
+        return self.robot.clip_size if self._makes_clips else (1, self._sizes["height"], self._sizes["width"])
 
     def datasets(self, run_folder: str | None = None) -> list[EpisodeDataset]:
         """Index them. The built-in world is first written into the run folder, if it is not there."""
         roots = self.roots
+        if self.trainer and self.trainer.lightning_module:
+            self.adapt_to(self.trainer.lightning_module)
         if not roots:
             require(self.demo_files, "There is no data. Give a LeRobot dataset or a folder of HDF5: --data.root DIR")
-            run_folder = run_folder or (self.trainer.default_root_dir if self.trainer else None)
+            run_folder = run_folder or (self.trainer.default_root_dir if self.trainer else self._run_folder)
             home = run_folder if run_folder and storage.is_local(run_folder) else storage.cache_dir("demo")
-            roots = [write_demonstrations(storage.join(home, f"reach-{self.demo_files}"), self.demo_files)]
-        return open_together(roots, self.rollouts, self.columns)
+            name, episode_of = ("reach", world.demonstration) if self._imitates else ("play", world.play)
+            folder = storage.join(home, f"{name}-{self.demo_files}")
+            roots = [world.write_demonstrations(folder, self.demo_files, episode_of)]
+        return open_together(roots, self.rollouts, self.columns, needs_actions=not self.relative_poses)
 
     def prepare_data(self) -> None:
         if self.trainer and self.trainer.world_size > 1:
@@ -133,14 +158,13 @@ class EpisodeDataModule(StreamDataModule):
                 self.datasets()  # once a machine, after which its other ranks find the index cached
 
     def episode_cache(self, module: Any) -> EpisodeCache:
-        encoder = getattr(module, "text_encoder", None)
-        return EpisodeCache(str(self.cache), self.clip_size[1:], self.cache_frames, encoder and encoder.fingerprint())
+        encoder, size = getattr(module, "text_encoder", None), (self._sizes["height"], self._sizes["width"])
+        return EpisodeCache(str(self.cache), size, self.cache_frames, encoder and encoder.fingerprint())
 
     def open_source(self) -> EpisodeSamples:
         datasets, module = self.datasets(), self.trainer.lightning_module if self.trainer else None
-        self._report(datasets)
         first = datasets[0]
-        self.robot = Robot(
+        robot = Robot(
             cameras=list(first.cameras),
             state=dict(first.state_widths),
             action_width=sum(first.action_widths.values()),
@@ -151,15 +175,19 @@ class EpisodeDataModule(StreamDataModule):
             **self._sizes,
         )
         cache = self.episode_cache(module) if self.cache else None
-        future = module.future_pictures if isinstance(module, ImaginesPictures) else True
-        samples = self._samples = EpisodeSamples(
-            datasets,
-            self.robot,
-            gamma=self.gamma,
-            future_pictures=future,
-            cache=cache,
-            memory_bytes=self.frame_cache_mb << 20,
-        )
+        keeping: dict[str, Any] = {"cache": cache, "memory_bytes": self.frame_cache_mb << 20}
+        if self._makes_clips:
+            samples: EpisodeSamples = ClipSamples(datasets, robot, self.relative_poses, **keeping)
+        else:
+            require(
+                robot.frame_stride == 1 and not self.relative_poses,
+                "data.frame_stride and data.relative_poses are for the clips of an ActionModule. Leave them out.",
+            )
+            samples = EpisodeSamples(
+                datasets, robot, gamma=self.gamma, future_pictures=self._future_pictures, **keeping
+            )
+        self._samples, self.robot = samples, samples.robot
+        self._report(datasets)
         if cache:
             cache.require_complete(samples.recordings, self.robot.cameras)
             self._embeddings = CachedTasks(cache, {e.task for _, e in samples.recordings if cache.text_encoder})
@@ -178,7 +206,7 @@ class EpisodeDataModule(StreamDataModule):
             self._say(
                 f"the datasets have {sorted(rates)} steps a second, so their chunks differ in duration.", warn=True
             )
-        if all(episode.is_rollout for dataset in datasets for episode in dataset.episodes):
+        if self._imitates and all(episode.is_rollout for dataset in datasets for episode in dataset.episodes):
             self._say("there are only rollouts, which teach no actions. Add demonstrations to --data.root.", warn=True)
 
     def task_embeddings(self) -> Mapping[str, Any]:
@@ -194,11 +222,11 @@ class EpisodeDataModule(StreamDataModule):
         members = {str(n): [i for i in everyone if recordings[i][0] is d] for n, d in enumerate(self._samples.datasets)}
         return split.choose(source, members, self.val_fraction, self.max_val_files, self.val_seed)
 
-    def samples_of(self, entries: list[int], training: bool) -> Sequence[Step]:
+    def samples_of(self, entries: list[int], training: bool) -> Sequence[Any]:
         recordings = self._samples.recordings
 
         def pool(members: list[int], share: float, is_rollout: bool) -> Pool:
-            return Pool(members, [recordings[index][1].frames for index in members], share, is_rollout)
+            return Pool(members, [self._samples.starts(index) for index in members], share, is_rollout)
 
         shown = [index for index in entries if not recordings[index][1].is_rollout]
         tried = [index for index in entries if recordings[index][1].is_rollout]
@@ -214,7 +242,20 @@ class EpisodeDataModule(StreamDataModule):
         total = sum(weight for members, weight in groups if members)
         pools += [pool(members, (1 - fraction) * weight / total, False) for members, weight in groups if members]
         steps = Mixture(pools)
-        return steps if training else [steps[number] for number in range(min(len(steps), self.max_val_samples))]
+        if training:
+            return steps
+        scored = [steps[number] for number in range(min(len(steps), self.max_val_samples))]
+        return contrasted(scored, steps) if self._makes_clips else scored
+
+    @property
+    def clips(self) -> ClipSamples:
+        """After `setup` for a world model."""
+        assert isinstance(self._samples, ClipSamples)
+        return self._samples
+
+    def long_clip(self, name: str, frames: int) -> dict[str, Any]:
+        """The sample of that name as a batch of one, with up to so many frames after its first."""
+        return self.clips.long_clip(name, frames)
 
     def _summary(self) -> str:
         episodes = [self._samples.recordings[index][1] for index in self.train_entries["all"]]

@@ -39,6 +39,10 @@ class IndexedDataset(EpisodeDataset):
 
                 with open_table(source) as table:
                     values = [table.numbers(key, part.first, episode.frames) for key in part.keys]
+            elif part.kind == "bridge":
+                from lightning_cosmos.data.episodes.bridge import features_of, read_annotation
+
+                values = list(map(features_of(read_annotation(source)).__getitem__, part.keys))
             else:
                 from lightning_cosmos.data.episodes import hdf5
 

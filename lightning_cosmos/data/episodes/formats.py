@@ -6,8 +6,9 @@ from contextlib import suppress
 from itertools import chain, islice
 
 from lightning_cosmos import storage
+from lightning_cosmos.data.episodes import bridge
 from lightning_cosmos.data.episodes.indexing import Reader, build_index
-from lightning_cosmos.data.episodes.records import INFO_FILE, Columns, EpisodeDataset
+from lightning_cosmos.data.episodes.records import INFO_FILE, NO_ACTION, Columns, EpisodeDataset
 from lightning_cosmos.data.episodes.saved_index import key_of, load_index, save_index
 from lightning_cosmos.data.folders.listing import list_files
 from lightning_cosmos.data.folders.names import MEDIA_EXTENSIONS
@@ -24,6 +25,8 @@ def holds_episodes(root: str) -> bool:
     with suppress(Exception):  # stores raise any type
         if storage.exists(info := storage.join(root, INFO_FILE)):
             return storage.exists(storage.join(root, "data")) or b"codebase_version" in read_whole(info, 1 << 24)
+        if bridge.is_laid_out_in(root):
+            return True
         names = [name.lower() for name in _first_names(root) if not name.startswith(".")]
         if any(name.endswith(_HDF5) for name in names):  # beside clips, such a file may hold anything
             has_media = any(name.rpartition(".")[2] in MEDIA_EXTENSIONS for name in names)
@@ -45,7 +48,13 @@ def _first_names(root: str) -> list[str]:
     return list(chain(*names))
 
 
-def open_dataset(root: str, columns: Columns = Columns(), *, for_report: bool = False) -> EpisodeDataset:  # noqa: B008
+def open_dataset(
+    root: str,
+    columns: Columns = Columns(),  # noqa: B008
+    *,
+    for_report: bool = False,
+    needs_actions: bool = True,
+) -> EpisodeDataset:
     """Index a dataset, or load its index. One that cannot be trained on raises, unless it is only for a report."""
     root = storage.normalize(root)
     require(not root.lower().endswith(_HDF5), f"{root} is one file; give the folder that holds it")
@@ -59,6 +68,7 @@ def open_dataset(root: str, columns: Columns = Columns(), *, for_report: bool = 
         except UnavailableFile as error:
             raise UnavailableFile(f"cannot index {root}: {error}") from error
         save_index(dataset, columns, key)
+    dataset.obstacles = [each for each in dataset.obstacles if needs_actions or not each.startswith(NO_ACTION)]
     if for_report:
         dataset.warnings[:0] = dataset.obstacles
         return dataset
@@ -73,6 +83,8 @@ def _reader(root: str, files: dict[str, str], columns: Columns) -> Reader:
         from lightning_cosmos.data.episodes.lerobot import LeRobotReader
 
         return LeRobotReader(root, files, columns)
+    if paths := [path for path in files if bridge.ANNOTATION.fullmatch(path)]:
+        return bridge.BridgeReader(root, files, paths, columns)
     if paths := [path for path in files if path.lower().endswith(_HDF5)]:
         from lightning_cosmos.data.episodes.hdf5_layouts import Hdf5Reader
 
@@ -80,5 +92,6 @@ def _reader(root: str, files: dict[str, str], columns: Columns) -> Reader:
     inner = sorted(path.removesuffix(f"/{INFO_FILE}") for path in files if path.endswith(f"/{INFO_FILE}"))
     require(not inner, f"{root} is no dataset, but holds some ({listed(inner)}); give a dataset's own folder")
     raise InputError(
-        f"{root} holds no robot episodes: no {INFO_FILE} as in LeRobot, and no .hdf5 files; check the path"
+        f"{root} holds no robot episodes: no {INFO_FILE} as in LeRobot, no annotation/train as in Bridge, and no "
+        ".hdf5 files; check the path"
     )

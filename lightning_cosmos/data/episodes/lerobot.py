@@ -14,7 +14,7 @@ from lightning_cosmos.data.episodes.indexing import Candidate, Reader, chosen
 from lightning_cosmos.data.episodes.lerobot_meta import Entry, Meta
 from lightning_cosmos.data.episodes.parquet import Table, open_table, release_memory
 from lightning_cosmos.data.episodes.parts import COPY_AGAIN, Camera, Found, Part, opened, require_listed
-from lightning_cosmos.data.episodes.records import Columns, Episode
+from lightning_cosmos.data.episodes.records import NO_ACTION, Columns, Episode
 from lightning_cosmos.data.episodes.videos import Clock, Videos
 from lightning_cosmos.errors import listed
 from lightning_cosmos.media.pictures import decode_image
@@ -128,7 +128,7 @@ class LeRobotReader(Reader):
         likely = [name for name in numeric if "action" in name and not name.startswith("annotation")]
         columns = [f"{name} ({numeric[name]})" for name in dict.fromkeys([*likely, *numeric])]
         self.obstacles.append(
-            f"the dataset has no feature named action. Its numeric features, with their widths: {listed(columns, 40)}. "
+            f"{NO_ACTION}. Its numeric features, with their widths: {listed(columns, 40)}. "
             f"Choose the actions, such as with --data.actions '[{','.join(likely or ['a', 'b'])}]'"
         )
         return []

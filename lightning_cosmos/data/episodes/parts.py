@@ -19,7 +19,7 @@ COPY_AGAIN = "copy or download the file again"
 class Part(NamedTuple):
     """Step i of an episode is row or frame `first + i * stride` of a file."""
 
-    kind: str  # "parquet", "hdf5" or "video"
+    kind: str  # "parquet", "hdf5", "bridge" or "video"
     path: str  # relative to the dataset
     stamp: str
     keys: tuple[str, ...] = ()  # the columns or arrays

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 INFO_FILE = "meta/info.json"  # makes a folder a LeRobot dataset
+NO_ACTION = "the dataset has no feature named action"  # an obstacle, unless the actions come from the state
 # A warning that does not hold for a dataset given as rollouts.
 IMITATED = "the demonstration failed, but is imitated; remove it, or move it to a folder given in --data.rollouts"
 

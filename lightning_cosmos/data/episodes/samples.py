@@ -66,9 +66,16 @@ class EpisodeSamples(SampleSource):
         for folder in [dataset.root for dataset in self.datasets] + ([self.cache.folder] if self.cache else []):
             require_folder(folder)
 
+    def starts(self, index: int) -> int:
+        """How many samples an episode has."""
+        return self.recordings[index][1].frames
+
+    def steps(self, index: int) -> Steps:
+        dataset, episode = self.recordings[index]
+        return self._steps.get(index) or self._steps.setdefault(index, dataset.steps(episode))
+
     def load(self, step: Step, seed: int) -> dict[str, Any]:
-        (dataset, episode), robot, t = self.recordings[step.episode], self.robot, step.t
-        steps: Steps = self._steps.get(step.episode) or self._steps.setdefault(step.episode, dataset.steps(episode))
+        episode, steps, robot, t = self.recordings[step.episode][1], self.steps(step.episode), self.robot, step.t
         last = episode.frames - 1
         future = min(t + robot.chunk_size, last)
         frames = [max(t - back, 0) for back in range(robot.past_frames, -1, -1)] + [future] * self.future_pictures

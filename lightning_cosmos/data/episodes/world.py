@@ -1,5 +1,6 @@
 """The built-in robot world: move a gripper to the disc of the named colour, and close it there."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ SIZE, FPS, MAX_STEPS = 32, 10, 50
 _COLOURS = {"red": (235, 50, 50), "green": (50, 215, 70), "blue": (60, 100, 250)}
 _TABLE, _OPEN, _CLOSED = (25, 25, 32), (240, 240, 240), (250, 220, 60)
 _DISC_RADIUS, _GRIPPER_RADIUS, _SPEED = 0.09, 0.05, 0.05  # as shares of the table's side
-_STEPS_TO_GRASP = 3
+_STEPS_TO_GRASP, _STEPS_OF_PLAY = 3, 40
 
 
 class ReachWorld:
@@ -64,12 +65,30 @@ def demonstration(seed: int) -> dict[str, Any]:
     while not world.has_succeeded:
         rows.append({**world.observation(), "action": (action := world.expert_action())})
         world.step(action + random.normal(0, (0.2, 0.2, 0)))  # a shaky arm, so that there are corrections to learn
+    return _as_episode(rows)
+
+
+def play(seed: int) -> dict[str, Any]:
+    """Aimless moves, recorded as they were made. An expert's can be guessed from the picture, and so be ignored."""
+    random = np.random.default_rng([seed, 2])
+    world, rows, action = ReachWorld(random), list[dict[str, Any]](), np.zeros(3)
+    while len(rows) < _STEPS_OF_PLAY:
+        if not rows or random.random() < 0.3 or abs(world.gripper - 0.5).max() > 0.5 - _SPEED:
+            offset = random.uniform(0.1, 0.9, 2) - world.gripper
+            speed = random.choice([0, random.random(), 1], p=[0.1, 0.2, 0.7])
+            action = np.array([*speed * offset / np.linalg.norm(offset), random.choice([-1, 1])], np.float32)
+        rows.append({**world.observation(), "action": action})
+        world.step(action)
+    return _as_episode(rows)
+
+
+def _as_episode(rows: list[dict[str, Any]]) -> dict[str, Any]:
     return {name: [row[name] for row in rows] for name in (CAMERA, STATE, "action")} | {TASK: rows[0][TASK]}
 
 
-def write_demonstrations(folder: str, episodes: int) -> str:
+def write_demonstrations(folder: str, episodes: int, episode_of: Callable[[int], Any] = demonstration) -> str:
     """They are always the same, and are written once."""
     with explained(RunError, f"Cannot write the demo data to {folder}", "Check free space and your access.", OSError):
         if not storage.exists(storage.join(folder, INFO_FILE)):
-            write_episodes(folder, map(demonstration, range(episodes)), fps=FPS)
+            write_episodes(folder, map(episode_of, range(episodes)), fps=FPS)
     return folder

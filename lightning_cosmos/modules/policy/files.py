@@ -13,6 +13,7 @@ from lightning_cosmos import storage
 from lightning_cosmos.data.episodes.task_embeddings import read_task_embeddings
 from lightning_cosmos.errors import InputError, explained, listed, require
 from lightning_cosmos.networks import sources, weight_files
+from lightning_cosmos.networks.encoders.base import PretrainedEncoder
 from lightning_cosmos.robot import Robot
 from lightning_cosmos.storage.reading import decode_text, read_whole
 
@@ -49,6 +50,7 @@ class PolicyFiles(NamedTuple):
     module_class: str | None = None
     undescribed: Sequence[str] = ()  # arguments that the checkpoint could not record
     is_nvidias: bool = False
+    mode: str | None = None  # of a model that learns from clips
 
     def part(self, name: str) -> Any:
         """That argument as an object, if it is of one of our classes: start weights must not import other code."""
@@ -56,6 +58,14 @@ class PolicyFiles(NamedTuple):
         if name == "net" and recipe:
             recipe = {**recipe, "init_args": {**recipe["init_args"], "meta_init": True}}
         return instantiate_class((), recipe) if recipe.get("class_path", "").startswith("lightning_cosmos.") else None
+
+    def with_parts(self, given: dict[str, Any]) -> dict[str, Any]:
+        """A module's arguments, with the network and the encoders of these files where they name none."""
+        parts = {name: self.part(name) for name in ("net", "tokenizer", "text_encoder") if given.get(name) is None}
+        for name in ("tokenizer", "text_encoder"):
+            if isinstance(encoder := (given | parts)[name], PretrainedEncoder) and encoder.source is None:
+                encoder.source = getattr(self.part(name), "source", BASE_MODEL)
+        return given | parts
 
     def has_embeddings_of(self, encoder: Any) -> bool:
         """Whether they are what this encoder would give, wherever it is loaded from."""
@@ -99,9 +109,8 @@ def open_policy(source: str) -> PolicyFiles | None:
         widths = [len(robot.statistics[key]) for key in ("actions_min", "proprio_min")]
         require(widths == [robot.action_width, robot.state_width], f"{start}{STATISTICS_FILE} is another robot's.")
         embeddings = read_task_embeddings(start + EMBEDDINGS_FILE)
-        return PolicyFiles(
-            weights, robot, embeddings, *map(settings.__getitem__, ("arguments", "class_path", "undescribed"))
-        )
+        module = [settings[key] for key in ("arguments", "class_path", "undescribed")]
+        return PolicyFiles(weights, robot, embeddings, *module)._replace(mode=settings.get("mode"))
 
 
 def _released(kind: str, weights: str, statistics_file: str, embeddings_file: str) -> PolicyFiles:

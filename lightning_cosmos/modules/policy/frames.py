@@ -13,13 +13,22 @@ from lightning_cosmos.slots import Slot, read_back, tiled
 
 _KEYS = {"proprio": keys.PROPRIO, "action": keys.ACTIONS, "future_proprio": keys.FUTURE_PROPRIO, "value": keys.VALUE}
 _SMALLEST_RANGE = 1e-6  # relative; below it a dimension differs only by rounding
+_SMALLEST_SHARE = 1e-3  # of the range, between the quantiles
 
 
 class Scale:
     """Each dimension's range as -1 to 1, unclipped. A constant dimension becomes 0, and comes back as its constant."""
 
-    def __init__(self, robot: Robot, part: str, device: torch.device) -> None:
-        low, high = (torch.tensor(robot.statistics[f"{part}_{end}"], dtype=torch.float64) for end in ("min", "max"))
+    def __init__(self, robot: Robot, part: str, device: torch.device, by_quantiles: bool = False) -> None:
+        """`by_quantiles` leaves 1% out at each end, unless that is all that varies."""
+
+        def ends(*names: str) -> Tensor:
+            return torch.tensor([robot.statistics[f"{part}_{name}"] for name in names], dtype=torch.float64)
+
+        low, high = ends("min", "max")
+        if by_quantiles:
+            inner = ends("q01", "q99")
+            low, high = torch.where(inner[1] - inner[0] > _SMALLEST_SHARE * (high - low), inner, ends("min", "max"))
         centre, half = (high + low) / 2, (high - low) / 2
         varies = half > _SMALLEST_RANGE * centre.abs()
         parts = torch.stack([centre, half * varies, torch.where(varies, 1 / half, 0)])

@@ -12,14 +12,12 @@ from lightning_cosmos.errors import InputError, listed, log, require
 from lightning_cosmos.modules.inputs import ModelInputs
 from lightning_cosmos.modules.policy.augmentation import DRAWS, Augmentation, uniform_draws
 from lightning_cosmos.modules.policy.description import DescribesRobot
-from lightning_cosmos.modules.policy.files import BASE_MODEL, open_policy
-from lightning_cosmos.modules.policy.layout import POLICY, LossMasks
+from lightning_cosmos.modules.policy.files import open_policy
+from lightning_cosmos.modules.policy.frames import Frames
+from lightning_cosmos.modules.policy.layout import POLICY, LossMasks, slots_of
 from lightning_cosmos.modules.policy.tasks import TaskTexts
-from lightning_cosmos.networks.encoders.base import PretrainedEncoder
 from lightning_cosmos.networks.fast.matrices import Shortcuts
 from lightning_cosmos.robot import ACTIONS, IS_VALUE_SAMPLE, IS_WORLD_MODEL_SAMPLE
-
-_PARTS = ("net", "tokenizer", "text_encoder")
 
 
 class PolicyModule(DescribesRobot):
@@ -47,6 +45,8 @@ class PolicyModule(DescribesRobot):
         sampler_steps: Sampler steps of one prediction. By default 5.
         jpeg_quality: When acting, compress pictures as the training data was.
     """
+
+    _frames: Frames | None = None
 
     def __init__(
         self,
@@ -76,11 +76,9 @@ class PolicyModule(DescribesRobot):
         require(jpeg_quality is None or 1 <= jpeg_quality <= 100, f"jpeg_quality is {jpeg_quality}; use 1 to 100.")
         files = open_policy(str(pretrained)) if pretrained else None
         if files:  # what is not given is as in that policy
+            require(not files.mode, f"{pretrained} is an ActionModule's export. Train it with that class.")
             objective, augmentation = objective or files.part("objective"), augmentation or files.part("augmentation")
-            kwargs |= {name: files.part(name) for name in _PARTS if kwargs.get(name) is None}
-            for name in ("tokenizer", "text_encoder"):
-                if isinstance(encoder := kwargs[name], PretrainedEncoder) and encoder.source is None:
-                    encoder.source = getattr(files.part(name), "source", BASE_MODEL)
+            kwargs = files.with_parts(kwargs)
         super().__init__(
             objective=objective or PolicyEDM(),
             conditioning=conditioning or Conditioning(text_dropout=0.0),
@@ -104,6 +102,25 @@ class PolicyModule(DescribesRobot):
                 log.warning(f"{listed(changes)}: not as in the policy that this starts from, so it has to relearn.")
         if task_embeddings:
             self.texts.learn(read_task_embeddings(task_embeddings))
+
+    @property
+    def frames(self) -> Frames:
+        if self._frames is None or self._frames.robot is not self.robot or self._frames.device != self.device:
+            slots = slots_of(self.robot, blank=self.tokenizer.temporal > 1, **self._predicted())
+            self._frames = Frames(self.robot, slots, self.tokenizer, self._masks, self.device)
+        return self._frames
+
+    def _predicted(self) -> dict[str, bool]:
+        return {"future_state": self.future_state, "future_pictures": self.future_pictures, "value": self.value}
+
+    def _fit_robot(self, has_rollouts: bool) -> None:
+        require(
+            not has_rollouts or self.frames.slots[-1].part != "action",
+            "Rollouts teach the future and the value, and this policy predicts neither. Leave the rollouts out.",
+        )
+        self.check_size(1, self.robot.height, self.robot.width)
+        count, most = len(self.frames.slots), self._network.size_limits()[1][0]
+        require(count <= most, f"This policy has {count} frames, and its network takes {most}. Use fewer cameras.")
 
     @property
     def acts_only(self) -> bool:

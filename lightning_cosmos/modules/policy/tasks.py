@@ -29,7 +29,9 @@ class TaskTexts:
         self._recent.clear()
 
     def embed(self, tasks: Sequence[str], device: torch.device) -> Tensor:
-        padded = {task: pad_text(self.one(task, device), self.length).float() for task in set(tasks)}
+        texts = {task: self.one(task, device) for task in dict.fromkeys(tasks)}
+        length = self.encoder.padded_length(max(map(len, texts.values()))) if self.encoder else self.length
+        padded = {task: pad_text(text, length).float() for task, text in texts.items()}
         return torch.stack([padded[task] for task in tasks])
 
     def one(self, task: str, device: torch.device) -> Tensor:

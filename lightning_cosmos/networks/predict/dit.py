@@ -1,5 +1,5 @@
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from lightning_cosmos.kernels.modulation import add_and_modulate
 from lightning_cosmos.networks.fast.eligibility import is_stock
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.networks.network import Network, Pretrained, materialise
+from lightning_cosmos.networks.predict import actions as action_layers
+from lightning_cosmos.networks.predict.actions import ActionForm, is_action_weight
 from lightning_cosmos.networks.predict.files import export_notes, open_pretrained, write_diffusers, write_native
 from lightning_cosmos.networks.predict.layers import AdaLN, Block, SelfAttention, TimeEmbedding, block_cost, rope_table
 from lightning_cosmos.networks.predict.layouts import same_setting
@@ -44,6 +46,8 @@ class CosmosDiT(Network):
         concat_padding_mask: Take one more input channel that marks padded pixels.
         crossattn_proj_in_channels: If set, text of this width is first projected to `text_embed_dim` (Predict2.5).
         meta_init: Allocate no weights yet. A `CosmosModule` then makes them on each rank's device, after sharding.
+        action_inputs: Add layers that take so many numbers of a robot's actions. An `ActionModule` sets it.
+        action_form: Whether those are each latent `frame`'s, as by default, or the whole `chunk`.
     """
 
     text_is_projected = False  # then it also takes text that has been through `crossattn_proj`
@@ -68,8 +72,11 @@ class CosmosDiT(Network):
         concat_padding_mask: bool = True,
         crossattn_proj_in_channels: int | None = None,
         meta_init: bool = False,
+        action_inputs: int | None = None,
+        action_form: ActionForm | None = None,
     ) -> None:
-        arguments = {name: value for name, value in locals().items() if name not in ("self", "meta_init", "__class__")}
+        others = ("self", "others", "meta_init", "__class__", *action_layers.SETTINGS)
+        arguments = {name: value for name, value in locals().items() if name not in others}
         super().__init__()
         self.config: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in arguments.items()}
         for name, value in self.config.items():
@@ -94,6 +101,8 @@ class CosmosDiT(Network):
             if crossattn_proj_in_channels:
                 self.crossattn_proj = nn.Sequential(nn.Linear(crossattn_proj_in_channels, text_embed_dim), nn.GELU())
         self._own_weights = set(self.state_dict())
+        if action_inputs is not None:
+            self._add_action_layers(action_inputs, action_form or "frame")
         if not meta_init and device.type != "meta":
             self.to_empty(device=device)
             self.reset_parameters()
@@ -122,11 +131,38 @@ class CosmosDiT(Network):
             net.load_released(str(source), ema, lora_alpha)
         return net
 
+    def take_actions(self, numbers: int, frames: int, form: ActionForm | None = None) -> None:
+        """Have layers for a chunk of so many numbers, which leads to so many latent frames. New ones add 0."""
+        form = form or self.config.get("action_form", "frame")
+        inputs, device = numbers // frames if form == "frame" else numbers, self.proj_out.weight.device
+        if [inputs, form] == [self.config.get(name) for name in action_layers.SETTINGS]:
+            return
+        if "action_inputs" in self.config and device.type != "meta":
+            log.warning(f"the network's action layers do not take {inputs} numbers a {form}, so they start afresh.")
+        self._add_action_layers(inputs, form)
+        self.made_with |= {"action_inputs": inputs, "action_form": form}
+        if device.type != "meta":
+            for name in action_layers.LAYERS:
+                self.get_submodule(name).to_empty(device=device).to(self.proj_out.weight.dtype)
+            self._reset(list(filter(is_action_weight, self.state_dict())))
+
+    def _add_action_layers(self, inputs: int, form: str) -> None:
+        require(
+            inputs > 0 and form in ("frame", "chunk"), "action_inputs must be positive, action_form frame or chunk."
+        )
+        self.config |= {"action_inputs": inputs, "action_form": form}
+        for name, layer in action_layers.embedders(inputs, self.proj_out.in_features).items():
+            self.add_module(name, layer)
+
     def reset_parameters(self) -> None:
+        self._reset([name for name, _ in self.named_parameters()])
+
+    def _reset(self, names: Collection[str]) -> None:
         """Each tensor has a seed of its own, so that the weights are the same however they are sharded."""
-        for name, parameter in self.named_parameters():
-            part = sharding.local(parameter)
-            if name.endswith(("linear_2.weight", "lora_B.weight", "bias")) and "t_embedder" not in name:
+        for name in names:
+            part = sharding.local(parameter := self.get_parameter(name))
+            is_last = name.endswith(("linear_2.weight", "lora_B.weight", "bias")) and "t_embedder" not in name
+            if is_last or (is_action_weight(name) and name.endswith("fc2.weight")):
                 part.zero_()
             elif parameter.ndim < 2:
                 part.fill_(1.0)
@@ -140,6 +176,8 @@ class CosmosDiT(Network):
         own, theirs = self.config["rope_scale"], base.architecture.get("rope_scale")
         if theirs and not same_setting(own, theirs):
             log.warning(f"rope_scale is {own} here, and {tuple(theirs)} in {base.release or redact(source)}.")
+        fitting = action_layers.without_misfits(base.weights, base.architecture, self.config, redact(source))
+        base = base._replace(weights=fitting)
         return widen(base, self.get_parameter(INPUT_WEIGHT).shape[1], after=self.config["out_channels"] * patch)
 
     def set_rope_scale(self, rope_scale: Sequence[float]) -> None:
@@ -179,7 +217,12 @@ class CosmosDiT(Network):
 
     def init_added_weights(self, names: list[str]) -> None:
         """Zero the last layer of each new part, which suits a part whose output is added. Override it for others."""
-        for layer in (layers := last_layers(self, set(names))):
+        if of_actions := list(filter(is_action_weight, names)):
+            is_whole = len(of_actions) == sum(map(is_action_weight, self.state_dict()))
+            require(is_whole, f"The weights have action layers, but lack {listed(of_actions)}. Check the files.")
+            self._reset(of_actions)
+        layers = last_layers(self, set(names) - set(of_actions))
+        for layer in (layers := layers + [f"{name}.fc2" for name in action_layers.LAYERS if of_actions]):
             for parameter in self.get_submodule(layer).parameters(recurse=False):
                 sharding.local(parameter).zero_()
         log.info(f"Starting at zero: {listed(layers) or 'nothing more than the class itself has zeroed'}")
@@ -205,10 +248,12 @@ class CosmosDiT(Network):
         condition_mask: Tensor | None = None,
         padding_mask: Tensor | None = None,
         fps: Tensor | None = None,
+        actions: Tensor | None = None,
     ) -> Tensor:
         """`timestep` is (B,) or (B, T), `condition_mask` (B, T), and `padding_mask` (B, 1, H, W) at any resolution.
 
         `fps` (B,) stretches time by 24 / fps, as diffusers' Video2World pipeline does. The released recipes give none.
+        `actions` (B, steps, width) are for a network with `action_inputs`.
         """
         (B, _, T, H, W), (_, p_h, p_w) = x_BCTHW.shape, self.config["patch_size"]
         self._check_inputs(x_BCTHW, text_BLE)
@@ -224,7 +269,8 @@ class CosmosDiT(Network):
         embed, split = self.patch_embed["proj"], self.split_tokens(T, rows * columns)
         x = embed(split.share(patches.reshape(B, T, rows * columns, -1), 2).to(self.proj_out.weight.dtype))
 
-        time, shared = self.time_embed(timestep.reshape(B, -1).expand(B, T))
+        given_BT = blank[:, 0, :, 0, 0] if condition_mask is None else condition_mask.reshape(B, T)
+        time, shared = self.time_embed(timestep.reshape(B, -1).expand(B, T), *self._embedded(actions, given_BT))
         head_dim, time_step = self.config["attention_head_dim"], 1 if fps is None or T == 1 else _time_step(fps)
         rope = rope_table((T, rows, columns), head_dim, self.config["rope_scale"], x.device, time_step)
         rope = split.share(rope.unflatten(0, (T, -1)), 1).flatten(0, 1)
@@ -232,6 +278,13 @@ class CosmosDiT(Network):
         x = self.run_blocks(x, *self.once(self._text, text_BLE, x.dtype), time, shared, rope, split=split)
         x = split.whole(self.proj_out(add_and_modulate(x, *final_modulation)[1]), 2)
         return x.reshape(B, T, rows, columns, p_h, p_w, -1).permute(0, 6, 1, 2, 4, 3, 5).reshape(B, -1, T, H, W)
+
+    def _embedded(self, actions: Tensor | None, given_BT: Tensor) -> list[Tensor]:
+        if (form := self.config.get("action_form")) is None:
+            require(actions is None, "This network has no action layers. Give it `action_inputs`.")
+            return []
+        require(actions is not None, "This network follows a robot's actions, and got none. Use it in an ActionModule.")
+        return [self.get_submodule(name)(actions, form, given_BT) for name in action_layers.LAYERS]
 
     def _text(self, text_BLE: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         text = text_BLE.to(dtype)

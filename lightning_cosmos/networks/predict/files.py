@@ -10,11 +10,11 @@ from torch import Tensor
 
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints.format import VERSION_KEY
-from lightning_cosmos.errors import InputError, explained, require
+from lightning_cosmos.errors import InputError, explained, log, require
 from lightning_cosmos.networks import sources, state_dicts, weight_files
 from lightning_cosmos.networks.lora import holds_only_adapters
 from lightning_cosmos.networks.network import Pretrained
-from lightning_cosmos.networks.predict import layouts, releases
+from lightning_cosmos.networks.predict import actions, layouts, releases
 from lightning_cosmos.networks.weight_files import DIFFUSERS_STEM, EXPORT_VERSION, EXPORT_VERSION_KEY
 
 MAX_SHARD_BYTES = 10 * 10**9
@@ -36,7 +36,7 @@ def open_pretrained(
     for name, stated in found.architecture.items():
         chosen = given.get(name, stated)
         require(
-            name == "in_channels" or layouts.same_setting(chosen, stated),
+            name in ("in_channels", *actions.SETTINGS) or layouts.same_setting(chosen, stated),
             f"{name} is {chosen} here and {stated} in {source}. Leave it, or `net`, out to use the source's.",
         )
     return found
@@ -139,6 +139,8 @@ def _read_single_file(file: Path, source: str, ema: bool | None, given: Mapping[
 def write_diffusers(
     weights: Mapping[str, Tensor], architecture: Mapping[str, Any], folder: str, notes: Mapping[str, str] | None = None
 ) -> None:
+    if "action_inputs" in architecture:
+        log.warning("diffusers has no action layers, and will ignore these. NVIDIA's code reads --format nvidia.")
     shards: list[dict[str, Tensor]] = [{}]
     for name, tensor in weights.items():
         if shards[-1] and sum(t.nbytes for t in shards[-1].values()) + tensor.nbytes > MAX_SHARD_BYTES:

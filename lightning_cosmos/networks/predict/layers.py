@@ -223,12 +223,14 @@ class TimeEmbedding(nn.Module):
         self.t_embedder = nn.ModuleDict(layers)
         self.norm = nn.RMSNorm(width, eps=1e-6)
 
-    def forward(self, timestep_BT: Tensor) -> tuple[Tensor, Tensor]:
-        """The input of every AdaLN, and the part of the modulation that they share."""
+    def forward(self, timestep_BT: Tensor, *added: Tensor) -> tuple[Tensor, Tensor]:
+        """The input of every AdaLN, and the part of the modulation that they share. `added` has a term for each."""
         weight = self.norm.weight
         half = len(weight) // 2
         exponents = torch.arange(half, device=weight.device, dtype=torch.float32) * (-math.log(10_000) / half)
         angles = wide(timestep_BT)[..., None] * exponents.exp()
         waves = torch.cat([angles.cos(), angles.sin()], dim=-1).to(weight.dtype)
         shared = self.t_embedder["linear_2"](F.silu(self.t_embedder["linear_1"](waves)))
+        if added:
+            waves, shared = waves + added[0], shared + added[1]
         return F.silu(self.norm(waves)).to(shared.dtype), shared

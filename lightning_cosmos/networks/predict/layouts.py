@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from lightning_cosmos.errors import require
+from lightning_cosmos.networks.predict import actions
 
 _SHARED_SETTINGS = ["in_channels", "out_channels", "num_attention_heads", "attention_head_dim", "num_layers"]
 _SHARED_SETTINGS += ["mlp_ratio", "text_embed_dim", "adaln_lora_dim", "max_size", "patch_size", "rope_scale"]
 _SHARED_SETTINGS += ["concat_padding_mask"]
+_ACTIONS_KEY = "_cosmos_actions"  # in an export's config.json; diffusers has no such settings
 
 _ATTENTION = {"to_q": "q_proj", "to_k": "k_proj", "to_v": "v_proj", "to_out.0": "output_proj"}
 _ATTENTION |= {"norm_q": "q_norm", "norm_k": "k_norm"}
@@ -98,7 +100,7 @@ def to_diffusers_config(architecture: Mapping[str, Any]) -> dict[str, Any]:
         "use_crossattn_projection": bool(projected),
         "crossattn_proj_in_channels": projected or architecture["text_embed_dim"],
         "encoder_hidden_states_channels": architecture["text_embed_dim"],
-    }
+    } | ({_ACTIONS_KEY: own} if (own := {k: v for k, v in architecture.items() if k in actions.SETTINGS}) else {})
 
 
 def from_diffusers_config(config: Mapping[str, Any], source: str) -> dict[str, Any]:
@@ -111,7 +113,7 @@ def from_diffusers_config(config: Mapping[str, Any], source: str) -> dict[str, A
     architecture = {k: tuple(v) if isinstance(v, list) else v for k, v in config.items() if k in _SHARED_SETTINGS}
     if config.get("use_crossattn_projection"):
         architecture["crossattn_proj_in_channels"] = config["crossattn_proj_in_channels"]
-    return architecture
+    return architecture | {k: v for k, v in config.get(_ACTIONS_KEY, {}).items() if k in actions.SETTINGS}
 
 
 def architecture_from_shapes(weights: Mapping[str, Any], patch_area: int) -> dict[str, Any]:
@@ -136,4 +138,5 @@ def architecture_from_shapes(weights: Mapping[str, Any], patch_area: int) -> dic
         "text_embed_dim": shape(f"{block}.attn2.to_k")[1],
         "adaln_lora_dim": shape(f"{block}.norm1.linear_1")[0],
         "crossattn_proj_in_channels": shape("crossattn_proj.0")[1] if "crossattn_proj.0.weight" in weights else None,
+        **actions.settings_from_shapes(weights, "crossattn_proj.0.weight" in weights),
     }

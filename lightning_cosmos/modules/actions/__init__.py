@@ -1,0 +1,1 @@
+"""Models that learn from clips of a robot and the actions between their frames."""
