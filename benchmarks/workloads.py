@@ -26,6 +26,7 @@ class Workload(NamedTuple):
     latents: tuple[int, int, int, int]
     options: dict[str, Any]
     text: tuple[int, int] = (512, 1024)  # a caption's tokens, which the loader pads to 512, and their width
+    caption: str = "clip"
 
 
 def _random_base(**architecture: int) -> dict[str, Any]:
@@ -78,7 +79,8 @@ def write_random_cache(workload: Workload, folder: str, clips: int = 8) -> None:
     """A real cache of random values."""
     _, model, data = build(workload.config, {**workload.options, "data.cache": folder, "trainer.accelerator": "cpu"})
     cache = data.latent_cache(model)
-    entries = [Entry(f"{n}.mp4", "video", *data.clip_size, 16.0, f"clip {n}", None, f"{n:x}", "") for n in range(clips)]
+    kind = ("video", *data.clip_size, 16.0)
+    entries = [Entry(f"{n}.mp4", *kind, f"{workload.caption} {n}", None, f"{n:x}", "") for n in range(clips)]
     for entry in entries:
         cache.write(cache.latent_name(entry, 0), torch.randn(workload.latents))
         cache.write(cache.text_name(entry), torch.randn(workload.text, dtype=torch.bfloat16))

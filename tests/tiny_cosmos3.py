@@ -40,15 +40,20 @@ def vae(**changes):
     return model
 
 
+def tokenizer():
+    """With a token for each byte."""
+    bytewise = qwen_tokenizer()
+    bytewise.add_tokens(["<|vision_start|>"], special_tokens=True)
+    bytewise.chat_template = _CHAT
+    return bytewise
+
+
 def pipeline(kind="edge", seed=0, system_prompt=False, **changes):
     from diffusers import Cosmos3OmniPipeline, UniPCMultistepScheduler
 
-    tokenizer = qwen_tokenizer()
-    tokenizer.add_tokens(["<|vision_start|>"], special_tokens=True)
-    tokenizer.chat_template = _CHAT
     scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=10.0)
     options = {"default_use_system_prompt": system_prompt, "use_native_flow_schedule": True}
-    parts = transformer(kind, seed, **changes), tokenizer, vae(), scheduler
+    parts = transformer(kind, seed, **changes), tokenizer(), vae(), scheduler
     return Cosmos3OmniPipeline(*parts, enable_safety_checker=False, **options)
 
 

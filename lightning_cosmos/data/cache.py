@@ -33,7 +33,7 @@ _SECONDS_BETWEEN_LINES = 10.0
 _STALE_FILES = "a file or a caption has changed, this release reads a file differently, or the cache was not finished"
 _CHECKING_THREADS = _WRITING_THREADS = 4
 _PARTS = ("latents", "text", "frames")
-_TEXT_NAME = re.compile(r"text/[0-9a-f]{24}\.safetensors|frames/[0-9a-f]{24}\.rgb")
+_ENTRY_NAME = re.compile(r"(text/[0-9a-f]{24}|latents/[0-9a-f]{12}-\w+-\d+)\.safetensors|frames/[0-9a-f]{24}\.rgb")
 _BITS_AS_BLANKS = bytes.maketrans(b"01", b" \t")
 
 Wanted = Mapping[str, tuple[str, Callable[[], Any]]]  # entry's name: the user's file, and how to read what is encoded
@@ -125,7 +125,7 @@ class TensorCache:
         return options
 
     def _require_entries(self) -> None:
-        has_entries = any(map(_TEXT_NAME.fullmatch, self.present()))  # `prepare` begins with the text
+        has_entries = any(map(_ENTRY_NAME.fullmatch, self.present()))
         require(has_entries, f"{self.folder} is no cache. Run `cosmos prepare` into a new folder first.")
 
     def _stored_options(self) -> dict[str, Any] | None:

@@ -47,7 +47,7 @@ class StartWeights(CosmosModule):
         trainer = internals.attached_trainer(self)
         if trainer:
             self._network.init_seed = trainer.strategy.broadcast(self._network.init_seed)
-        if trainer and self.lora and self.pretrained and not self.init_from:  # before they take any memory
+        if trainer and self.lora and not self.init_from:  # before they take any memory
             self._fast_path.round_frozen(self.net, trainer.precision)
         super().init_weights(device)
         if getattr(trainer, "resuming", None) is False:  # no checkpoint is to come; otherwise the first step checks

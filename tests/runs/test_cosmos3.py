@@ -15,6 +15,7 @@ from lightning_cosmos.media.frames import read_frames
 from lightning_cosmos.modules import export_run, load_module, released_module
 from lightning_cosmos.networks import Cosmos3DiT, Cosmos3TextEncoder
 from lightning_cosmos.networks.cosmos3.files import is_of_the_text_tower
+from lightning_cosmos.networks.cosmos3.folder import BaseFolder
 from tests import tiny_cosmos3
 from tests.post_training import cosmos, fit, flags, losses, refusal, write_footage
 
@@ -155,6 +156,26 @@ def test_a_cached_run_never_loads_the_tower_and_has_the_same_losses(nano, footag
     assert (tmp_path / "run/samples/iter_000000004.gif").exists() and "steers away from no text" not in caplog.text
 
 
+def test_a_cache_of_latents_alone_has_the_same_losses(nano, footage, lora_run, tmp_path, capsys):
+    cached = options(nano, footage, "cosmos3_nano_lora", data={"cache": tmp_path / "cache"})
+    cosmos("prepare", *cached, "--data.live_text=true")
+    assert not (tmp_path / "cache/text").exists()
+    run = fit(tmp_path / "run", [*cached, "--data.live_text=true"])
+    assert_close(losses(run), losses(lora_run), rtol=1e-5, atol=0)
+    assert "missing or stale" in refusal(capsys, "fit", *cached, f"--trainer.default_root_dir={tmp_path / 'other'}")
+
+
+def test_frozen_matrices_never_take_the_memory_of_float32(nano, footage, tmp_path, monkeypatch):
+    def load(net, weights, real=Cosmos3DiT.load_weights):
+        seen.append(net.layers[0].mlp_moe_gen.up_proj.weight.dtype)
+        real(net, weights)
+
+    seen, trainer = [], {"precision": "bf16-mixed", "max_steps": 1}
+    monkeypatch.setattr(Cosmos3DiT, "load_weights", load)
+    fit(tmp_path, options(nano, footage, "cosmos3_nano_lora", trainer=trainer))
+    assert seen == [torch.bfloat16]
+
+
 def test_dropout_gives_the_empty_caption_and_its_positions(nano):
     module, pipe = released_module(nano).train(), opened(nano)
     module.conditioning.text_dropout, module.conditioning.frame_probabilities = 1.0, [1.0]
@@ -178,12 +199,10 @@ def test_evaluate_scores_a_run_its_export_and_its_base(lora_run, footage, tmp_pa
     assert [tuned["val_loss"] < base["val_loss"] for base in scores.values()] == [True]
 
 
-def test_layers_for_actions_that_the_base_lacks_join_its_export(footage, tmp_path):
+def test_layers_for_actions_that_the_base_lacks_join_its_export(tmp_path):
     base = tiny_cosmos3.write_pipeline(tmp_path / "early", action_gen=False)
     net = Cosmos3DiT.from_pretrained(base, action_gen=True, action_dim=6)
     assert net.action_proj_in.fc.weight.std().item() == pytest.approx(6**-0.5, rel=0.05)
-    from lightning_cosmos.networks.cosmos3.folder import BaseFolder
-
     BaseFolder(str(base)).write_copy(net.state_dict(), net.config, "velocity", None, str(tmp_path / "out"))
     assert_close(opened(tmp_path / "out").transformer.action_proj_out.fc.weight, net.action_proj_out.fc.weight)
 

@@ -25,9 +25,9 @@ def _variant(tokenizer: str, kind: str, bucket: Bucket, fps: float | None) -> st
 
 
 class LatentCache(TensorCache):
-    def __init__(self, folder: str, settings: ClipSettings, tokenizer: str, text_encoder: str | None, worded: Callable[..., str] | None = None) -> None:
+    def __init__(self, folder: str, settings: ClipSettings, tokenizer: str, text_encoder: str | None, worded: Callable[..., str] | None = None, has_text: bool = True,) -> None:
         """`tokenizer` and `text_encoder` are fingerprints. `worded` is that text encoder's, if it has its own."""
-        self.settings, self.text_encoder, self._worded = settings, text_encoder, worded
+        self.settings, self.text_encoder, self._worded, self._has_text = settings, text_encoder, worded, has_text
         options = {
             **{f"data.{name}": getattr(settings, name) for name in ("num_frames", "height", "width", "fps")},
             "data.clip_stride": settings.stride,
@@ -62,8 +62,8 @@ class LatentCache(TensorCache):
         names = {caption: self._caption_name(caption) for caption in captions}
         return {caption: self.read(name) for caption, name in names.items() if self.has_file(name)}
 
-    def load(self, entry: Entry, start: int) -> tuple[Tensor, Tensor]:
-        return self.read(self.latent_name(entry, start)), self.read(self.text_name(entry))
+    def load(self, entry: Entry, start: int) -> tuple[Tensor, Tensor | None]:
+        return self.read(self.latent_name(entry, start)), self.read(self.text_name(entry)) if self._has_text else None
 
     def write_manifest(self, entries: Sequence[Entry], val_entries: Sequence[Entry] = ()) -> None:
         """The settings, and the lists of files, which let a machine train from the cache without the footage."""
@@ -102,7 +102,8 @@ class LatentCache(TensorCache):
         failed: list[str] = []
         stale: list[str] = []
         for entry in entries:
-            names = [self.text_name(entry), *(self.latent_name(entry, start) for start in self.settings.starts(entry))]
+            names = [self.latent_name(entry, start) for start in self.settings.starts(entry)]
+            names += [self.text_name(entry)] if self._has_text else []
             missing = [name for name in names if name not in present]
             if not missing:
                 usable.append(entry)
@@ -150,7 +151,7 @@ class LatentCache(TensorCache):
         def encode(pixels: Tensor) -> Tensor:
             return model.tokenizer.encode(pixels[None].to(device))[0]
 
-        changed = self.fill("Captions", texts, embed, share)
+        changed = self.fill("Captions", texts, embed, share) if self._has_text else set()
         if model.text_encoder is not None:
             model.text_encoder.unload()  # the two need not fit on the device together
         changed |= self.fill("Clips and images", clips, encode, share, workers)

@@ -58,6 +58,7 @@ class FolderDataModule(StreamDataModule):
         bucket_batch_sizes: Other batch sizes for some buckets, such as `{image: 8, x33: 2, 832x480x93: 1}`. `auto`
             multiplies `batch_size` for the buckets that have fewer tokens.
         folder_weights: How often each file of a subfolder is drawn, against 1 for the others: `{mine: 3, stock: 0.5}`.
+        live_text: Keep only latents in the cache, and run the text encoder in training. Cosmos 3's embeddings are large.
     """
 
     def __init__(
@@ -89,6 +90,7 @@ class FolderDataModule(StreamDataModule):
         bucket_frames: list[int] | str | int | None = None,
         bucket_batch_sizes: dict[Any, int] | str | None = None,
         folder_weights: dict[Any, float] | str | None = None,
+        live_text: bool = False,
     ) -> None:
         held: dict[str, Any] = {"val_fraction": val_fraction, "max_val_files": max_val_files, "seed": seed}
         held["val_seed"] = val_seed
@@ -104,7 +106,7 @@ class FolderDataModule(StreamDataModule):
         self.root = None if root is None else os.fspath(root)
         self.val_root = None if val_root is None else os.fspath(val_root)
         self.image_fraction = image_fraction
-        self.cache = cache
+        self.cache, self.live_text = cache, live_text
         self.text_length = text_length
         self.frame_cache_mb = frame_cache_mb
         self.demo_files = demo_files
@@ -188,6 +190,9 @@ class FolderDataModule(StreamDataModule):
     def latent_cache(self, module: Any) -> LatentCache:
         require(hasattr(module, "tokenizer"), "data.cache needs a model with a tokenizer, such as DiffusionModule.")
         self.plan.adapt_to(module)
+        if self.live_text:
+            require(module.text_encoder, "data.live_text needs a text encoder. Set one, or leave it out.")
+            return LatentCache(str(self.cache), self.settings, module.tokenizer.fingerprint(), None, has_text=False)
         text = module.text_encoder and module.text_encoder.fingerprint()
         worded = module.text_encoder.worded if getattr(module.text_encoder, "follows_clips", False) else None
         return LatentCache(str(self.cache), self.settings, module.tokenizer.fingerprint(), text, worded)
@@ -235,7 +240,7 @@ class FolderDataModule(StreamDataModule):
             files = self.latent_cache(self._module)
             entries = files.usable(entries)
             require(entries, f"The cache {self.cache} holds no clip of this length. Run `cosmos prepare` again.")
-            if encoder and encoder.standing_captions():
+            if encoder and not self.live_text and encoder.standing_captions():
                 encoder.cached = files.embeddings_of
         else:
             bare = [entry.path for entry in entries if entry.embedding is None]
@@ -266,7 +271,7 @@ class FolderDataModule(StreamDataModule):
     def _preview_of(self, bucket: str, count: int) -> dict[str, Any]:
         """From a cache it brings `standing_embeddings`: those of the module's `standing_captions` that are cached."""
         batch = super()._preview_of(bucket, count)
-        if self.cache and hasattr(self._module, "standing_captions"):
+        if self.cache and not self.live_text and hasattr(self._module, "standing_captions"):
             cached = self._samples.files.embeddings_of(self._module.standing_captions())
             rows = batch[contracts.TEXT_EMBEDDINGS].shape[1]
             batch[STANDING_EMBEDDINGS] = {caption: with_rows(text, rows)[None] for caption, text in cached.items()}

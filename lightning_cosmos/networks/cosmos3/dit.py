@@ -14,7 +14,7 @@ from lightning_cosmos.kernels.dispatch import ceil_div
 from lightning_cosmos.kernels.joint_attention import try_fused
 from lightning_cosmos.networks.cosmos3 import files, positions
 from lightning_cosmos.networks.cosmos3.folder import write_folder
-from lightning_cosmos.networks.cosmos3.layers import Block, DomainLinear, JointAttention, TimeEmbedding, rms_norm
+from lightning_cosmos.networks.cosmos3.layers import Block, DomainLinear, JointAttention, TimeEmbedding, block_cost, rms_norm
 from lightning_cosmos.networks.fast.eligibility import is_stock
 from lightning_cosmos.networks.fast.matrices import Shortcuts
 from lightning_cosmos.networks.lora import is_adapter
@@ -270,9 +270,8 @@ class Cosmos3DiT(Network):
         video = video if given_BT is None else video.masked_fill(given_BT[:, None, :, None, None], 0)
         if actions is None:
             return video
-        return video, self.action_proj_out(x[:, video_tokens:], action_domain).masked_fill(
-            given_BK.bool()[..., None], 0
-        )
+        velocity = self.action_proj_out(x[:, video_tokens:], action_domain)
+        return video, velocity.masked_fill(given_BK.bool()[..., None], 0)
 
     def _time(self, timestep_BT: Tensor, given_BT: Tensor | None) -> Tensor:
         """Having no time embedding is all that marks a token as given."""
@@ -307,12 +306,9 @@ class Cosmos3DiT(Network):
 
     def training_flops(self, latent_size: tuple[int, ...], text_tokens: int) -> float:
         """Matrix and attention FLOPs of one sample's forward and backward pass in the blocks, without recomputation."""
-        config, S = self.config, self.tokens(latent_size)
-        queries, keys = (config[name] * config["head_dim"] for name in ("num_attention_heads", "num_key_value_heads"))
-        feed_forward = config["intermediate_size"] * (3 if config["hidden_act"] == "silu" else 2)
-        linear = 2 * S * config["hidden_size"] * (2 * queries + 2 * keys + feed_forward)
+        cost = block_cost(self.config, self.tokens(latent_size), text_tokens)
         passes = 3 if self.proj_out.weight.requires_grad else 2  # frozen weights get no gradient
-        return config["num_hidden_layers"] * (passes * linear + 3 * 4 * S * (S + text_tokens) * queries)
+        return len(self.layers) * (passes * cost.matrix_flops + 3 * cost.attention_flops)
 
 
 def _check_config(config: Mapping[str, Any]) -> None:

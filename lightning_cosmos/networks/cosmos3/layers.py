@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from lightning_cosmos.kernels.dispatch import wide
 from lightning_cosmos.kernels.head_norm import normalise_heads
 from lightning_cosmos.kernels.joint_attention import attend_jointly
+from lightning_cosmos.networks.costs import Arithmetic, BlockCost
 from lightning_cosmos.networks.fast.matrices import Matrix, StackedBlock, matrix_of
 from lightning_cosmos.networks.projection import Projection, any_wrapped, project
 from lightning_cosmos.parallel.context import UNSPLIT, Split
@@ -99,12 +100,21 @@ class JointAttention(nn.Module):
         return project(attended.reshape(*x.shape[:3], -1), m["out"], self.to_add_out)
 
 
+def block_cost(config: Mapping[str, Any], S: int, L: int) -> BlockCost:
+    """For S tokens, and L of text. FP8 keeps no less, as each product has a copy of its input."""
+    D, hidden, ups = config["hidden_size"], config["intermediate_size"], 1 + (config["hidden_act"] == "silu")
+    Q, K = (config[name] * config["head_dim"] for name in ("num_attention_heads", "num_key_value_heads"))
+    kept = S * (4 * D + 3 * Q + 3 * K + (1 + ups) * hidden) + 5 * L * K  # with the text before and after dropout
+    matrices = 2 * S * D * (2 * Q + 2 * K + (1 + ups) * hidden)
+    return BlockCost(S * D, kept, 2 * S * (Q + K), matrices, 4 * S * (S + L) * Q)
+
+
 class Block(StackedBlock):
     SMALL, JOINS_TEXT = ("norms", "qk_norms"), True
 
     def __init__(self, config: Mapping[str, Any], index: int) -> None:
         super().__init__()
-        self.index, self.eps = index, config["rms_norm_eps"]
+        self.index, self.eps, self._config = index, config["rms_norm_eps"], config
         self.input_layernorm_moe_gen = nn.RMSNorm(config["hidden_size"])
         self.self_attn = JointAttention(config)
         self.post_attention_layernorm_moe_gen = nn.RMSNorm(config["hidden_size"])
@@ -113,6 +123,9 @@ class Block(StackedBlock):
     def stacks(self) -> dict[str, list[Any]]:
         norms = [self.input_layernorm_moe_gen, self.post_attention_layernorm_moe_gen]
         return {"norms": norms, **self.self_attn.stacks(), **self.mlp_moe_gen.stacks()}
+
+    def cost(self, tokens: int, text_tokens: int, arithmetic: Arithmetic) -> BlockCost:
+        return block_cost(self._config, tokens, text_tokens)
 
     def own_text(self, text: Tensor) -> Tensor:
         return text[:, :, self.index]

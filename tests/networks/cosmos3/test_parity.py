@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from lightning_cosmos.errors import InputError
 from lightning_cosmos.networks import Cosmos3DiT, Cosmos3TextEncoder, Wan22Tokenizer, WanTokenizer
 from lightning_cosmos.networks.cosmos3.files import is_of_the_text_tower
+from lightning_cosmos.networks.cosmos3.releases import COSMOS3_RELEASES
 from lightning_cosmos.networks.encoders.wan_vae import WanVAE
 from tests import tiny_cosmos3
 from tests.tiny_cosmos3 import ACTION_DIM, CHANNELS, call_diffusers
@@ -87,6 +88,7 @@ def test_the_released_sizes_have_diffusers_names_and_half_of_its_weights():
     from diffusers import Cosmos3OmniTransformer
 
     edge = {"hidden_size": 2048, "intermediate_size": 9216, "num_hidden_layers": 28, "num_attention_heads": 16}
+    edge["vocab_size"] = 131072
     with torch.device("meta"):
         theirs = Cosmos3OmniTransformer(**edge, **tiny_cosmos3.KINDS["edge"], action_gen=True, action_dim=64)
         ours, without_actions = Cosmos3DiT(action_gen=True), Cosmos3DiT()
@@ -94,6 +96,12 @@ def test_the_released_sizes_have_diffusers_names_and_half_of_its_weights():
     del shapes["norm.weight"], shapes["lm_head.weight"]
     assert {name: weight.shape for name, weight in ours.state_dict().items()} == shapes
     assert sum(weight.numel() for weight in without_actions.parameters()) == pytest.approx(1.415e9, rel=1e-3)
+    with torch.device("meta"):
+        nano, whole_nano = Cosmos3DiT(**COSMOS3_RELEASES["nvidia/cosmos3-nano"].architecture), Cosmos3OmniTransformer()
+    assert sum(weight.numel() for weight in nano.parameters()) == pytest.approx(6.965e9, rel=1e-3)
+    for release, model in zip(COSMOS3_RELEASES.values(), (theirs, whole_nano), strict=True):
+        tower = sum(weight.numel() for name, weight in model.named_parameters() if is_of_the_text_tower(name))
+        assert tower == pytest.approx(release.text_parameters, rel=0.01)
     assert ours.tokens((31, 30, 52)) == 12090
     assert ours.training_flops((31, 30, 52), 1024) == pytest.approx(211e12, rel=0.01)
 
