@@ -11,7 +11,10 @@ import torch
 from huggingface_hub import constants
 
 from lightning_cosmos.errors import InputError
+from lightning_cosmos.modules import released_module
 from lightning_cosmos.networks import CosmosDiT
+from lightning_cosmos.runs import export_run
+from tests import tiny_cosmos3
 from tests.tiny_models import transformer, write_native, write_pipeline
 
 COMMIT = "1" * 40
@@ -95,3 +98,14 @@ def test_only_the_transformer_is_downloaded(hub, source, seed):
 def test_refusals_say_what_to_do(hub, source, message):
     with pytest.raises(InputError, match=message):
         CosmosDiT.from_pretrained(source)
+
+
+def test_cosmos3_fetches_the_parts_that_it_uses_and_for_an_export_all(hub, tmp_path):
+    def contents(folder):
+        return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+    hub.files = contents(tiny_cosmos3.write_pipeline(tmp_path / "cosmos3"))
+    module = released_module("acme/open")
+    assert module.generate("a cat", num_frames=1, height=16, width=16, steps=1).shape == (1, 3, 1, 16, 16)
+    assert not module.text_encoder.system_prompt and not any("vision_encoder" in path for path in hub.requests)
+    assert contents(tmp_path / export_run("acme/open", tmp_path / "copy")) == hub.files
