@@ -123,7 +123,9 @@ def test_diffusers_gives_a_trained_runs_pixels_and_the_rest_is_untouched(run, ba
     assert_same_pixels(drawn, their_pixels(opened(tmp_path), "a cat", fps=10, **SIZE))  # the rate of its clips
 
     before, after = stored(base), stored(tmp_path)
-    changed = {name for name in before if before[name].dtype != after[name].dtype or (before[name] != after[name]).any()}
+    changed = {
+        name for name in before if before[name].dtype != after[name].dtype or (before[name] != after[name]).any()
+    }
     trained = set(Cosmos3DiT.from_pretrained(base, meta_init=True).state_dict())
     if "cosmos_lora_base" in load_checkpoint(run):
         trained = {name for name in trained if "add_" in name}
@@ -139,14 +141,19 @@ def test_diffusers_gives_a_trained_runs_pixels_and_the_rest_is_untouched(run, ba
 
 def test_the_sample_command_words_its_prompts_for_the_size_and_the_rate(lora_run, tmp_path):
     pipe = opened(export_run(lora_run, tmp_path / "model"))
-    for name, arguments in {"clip": SIZE | {"fps": 12, "negative_prompt": "blur"}, "picture": SIZE | {"num_frames": 1}}.items():
+    for name, arguments in {
+        "clip": SIZE | {"fps": 12, "negative_prompt": "blur"},
+        "picture": SIZE | {"num_frames": 1},
+    }.items():
         typed = [f"--{key}={value}" for key, value in arguments.items()]
         cosmos("sample", lora_run, "--prompt=a cat", "--steps=4", f"--out={tmp_path / name}.png", *typed)
         strip = torch.from_numpy(read_frames(str(tmp_path / f"{name}.png"), [0], None)[0].copy()).permute(2, 0, 1)
         assert_same_pixels(strip, torch.cat(their_pixels(pipe, "a cat", **arguments).unbind(1), -1))
 
 
-def test_a_cached_run_never_loads_the_tower_and_has_the_same_losses(nano, footage, lora_run, tmp_path, monkeypatch, caplog):
+def test_a_cached_run_never_loads_the_tower_and_has_the_same_losses(
+    nano, footage, lora_run, tmp_path, monkeypatch, caplog
+):
     preview = {"every_n": 4, "on_start": False, "steps": 2}
     cached = options(nano, footage, "cosmos3_nano_lora", data={"cache": tmp_path / "cache"}, preview=preview)
     cached.remove("--preview=null")
@@ -192,7 +199,16 @@ def test_evaluate_scores_a_run_its_export_and_its_base(lora_run, footage, tmp_pa
     assert "transformer.layers.0.self_attn.add_q_proj.lora_A.weight" in load_file(adapters)
     merged = export_run(load_module(lora_run).pretrained, tmp_path / "merged", lora=adapters)
     capsys.readouterr()
-    cosmos("evaluate", lora_run, merged, "--base", "--steps=2", "--json", f"--out={tmp_path / 'scores.html'}")
+    cosmos(
+        "evaluate",
+        lora_run,
+        merged,
+        "--base",
+        "--steps=2",
+        "--json",
+        "--no-features",
+        f"--out={tmp_path / 'page.html'}",
+    )
     scores = {each["run"]: each for each in json.loads(capsys.readouterr().out)}
     tuned, exported = scores.pop(str(lora_run)), scores.pop(merged)
     assert tuned["psnr"] == pytest.approx(exported["psnr"], abs=0.01)
