@@ -43,7 +43,10 @@ def ours(case: tuple, options: dict[str, Any], *, nano: bool = False, live: bool
             settings |= {"model.pretrained": folder, "model.text_encoder.max_length": TEXT_TOKENS}
             settings, text = settings | {"data.live_text": True}, (1, 1)
         else:
-            net = {"class_path": "lightning_cosmos.networks.Cosmos3DiT", "init_args": architecture | {"meta_init": True}}
+            net = {
+                "class_path": "lightning_cosmos.networks.Cosmos3DiT",
+                "init_args": architecture | {"meta_init": True},
+            }
             settings |= {"model.pretrained": None, "model.net": net}
         config = "cosmos3_nano_lora" if nano else "cosmos3_edge"
         workload = Workload(config, latent_shape(*size), settings, text, caption="x" * TEXT_TOKENS)

@@ -47,7 +47,8 @@ def peak_gib(model: str, lora: bool, size: tuple[int, int, int]) -> float:
 
 def main() -> None:
     for model, lora, size in CASES:
-        print(f"{model}, {'LoRA' if lora else 'in full'}, {'x'.join(map(str, size))}: {peak_gib(model, lora, size):.1f} GiB")
+        name = f"{model}, {'LoRA' if lora else 'in full'}, {'x'.join(map(str, size))}"
+        print(f"{name}: {peak_gib(model, lora, size):.1f} GiB")
 
 
 if __name__ == "__main__":

@@ -73,7 +73,9 @@ def time_peer(
             noise, sigma = torch.randn_like(x0), torch.rand((), device=DEVICE)
             timesteps = (1000 * sigma).expand(len(fixed["vision_mse_loss_indexes"]))
             with torch.autocast(DEVICE.type, torch.bfloat16):
-                (velocity,) = net(vision_tokens=[torch.lerp(x0, noise, sigma)], vision_timesteps=timesteps, **fixed).sample
+                (velocity,) = net(
+                    vision_tokens=[torch.lerp(x0, noise, sigma)], vision_timesteps=timesteps, **fixed
+                ).sample
             ((velocity - (noise - x0)).square().mean() / samples).backward()
         torch.nn.utils.clip_grad_norm_(parameters, 0.1)
         optimizer.step()

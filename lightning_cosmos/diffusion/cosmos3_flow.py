@@ -21,7 +21,7 @@ class Cosmos3Flow(RectifiedFlow):
     """Rectified flow as Cosmos 3 is trained and sampled.
 
     Args:
-        shift: Above 1, noise levels move towards 1. By default 3 up to a short side of 256 pixels, 5 up to 640, else 10.
+        shift: Above 1, noise levels move towards 1. By default 3 to a short side of 256 pixels, 5 to 640, else 10.
         time_distribution: How a video's levels are drawn before the shift. An image's are always `logit_normal`.
         loss_scale: Multiplies the loss, and so changes how much is clipped. `edm_loss` is without it.
         sampler: As in `RectifiedFlow`.

@@ -62,7 +62,9 @@ def _has_passed(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool
 def _largest_error(device: torch.device, dtype: torch.dtype, head_dim: int) -> float:
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
         generator, sizes = torch.Generator().manual_seed(0), [(130, 2), (130, 1), (130, 1), (80, 1), (80, 1), (130, 2)]
-        *inputs, text_v, d_out = (torch.randn(2, *size, head_dim, generator=generator).to(device, dtype) for size in sizes)
+        *inputs, text_v, d_out = (
+            torch.randn(2, *size, head_dim, generator=generator).to(device, dtype) for size in sizes
+        )
         lengths, results = torch.tensor([70, 9], device=device, dtype=torch.int32), []
         for attention, precision in ((FusedJointAttention.apply, dtype), (attend_jointly_torch, torch.float32)):
             leaves = [each.detach().to(precision).requires_grad_() for each in inputs]

@@ -98,7 +98,15 @@ def forward(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, out: Tensor, log_s
 
 
 def backward(
-    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, out: Tensor, log_sums: Tensor, d_q: Tensor, for_keys: bool
+    d_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Tensor,
+    out: Tensor,
+    log_sums: Tensor,
+    d_q: Tensor,
+    for_keys: bool,
 ) -> list[Tensor]:
     """Adds to `d_q`, and returns the keys' gradient if it is wanted."""
     (B, S, H, E), (_, L, G, _) = q.shape, k.shape

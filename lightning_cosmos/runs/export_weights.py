@@ -24,7 +24,16 @@ from lightning_cosmos.modules.start_weights import (
     stored_parts,
     stored_prediction,
 )
-from lightning_cosmos.networks import AnimaTextEncoder, Cosmos3DiT, Cosmos3TextEncoder, CosmosDiT, LoRA, Network, lora_files, sources
+from lightning_cosmos.networks import (
+    AnimaTextEncoder,
+    Cosmos3DiT,
+    Cosmos3TextEncoder,
+    CosmosDiT,
+    LoRA,
+    Network,
+    lora_files,
+    sources,
+)
 from lightning_cosmos.networks.cosmos3.folder import BaseFolder
 from lightning_cosmos.networks.lora import is_adapter
 from lightning_cosmos.networks.network import Pretrained
@@ -87,7 +96,9 @@ class ExportWeights:
         if format == "lora" or not self.pipeline:
             return None
         is_gone = os.path.isabs(self.pipeline) and not os.path.exists(self.pipeline)
-        require(not is_gone, f"The text tower and the VAE are in {self.pipeline}, which is gone. Give --pretrained PATH")
+        require(
+            not is_gone, f"The text tower and the VAE are in {self.pipeline}, which is gone. Give --pretrained PATH"
+        )
         folder = BaseFolder(self.pipeline)
         self.net.check_base(folder.config, self.pipeline)
         return folder

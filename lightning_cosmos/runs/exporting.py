@@ -100,7 +100,9 @@ def _check_place(base: BaseFolder, source: str | None, place: str, overwrite: bo
         not ours.startswith(theirs) and not any(theirs.startswith(f"{ours}{name}/") for name in replaced),
         f"{place} overlaps {storage.redact(str(source))}, which the export copies. Choose another place.",
     )
-    require(overwrite or not replaced, f"{place} has {listed(replaced)} already. Choose another place, or add --overwrite.")
+    require(
+        overwrite or not replaced, f"{place} has {listed(replaced)} already. Choose another place, or add --overwrite."
+    )
 
 
 def _write(
@@ -131,7 +133,9 @@ def _write(
     def is_earlier(name: str) -> bool:
         is_shard = not file and name.startswith(DIFFUSERS_STEM)
         return (
-            name in (marker, extra, *copied) or is_shard or (name in of_policy and storage.exists(f"{folder}/{of_policy[-1]}"))
+            name in (marker, extra, *copied)
+            or is_shard
+            or (name in of_policy and storage.exists(f"{folder}/{of_policy[-1]}"))
         )
 
     with staged(folder, marker, is_earlier) as stage:

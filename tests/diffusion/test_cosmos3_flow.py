@@ -17,7 +17,9 @@ def test_levels_follow_the_size_and_the_kind_of_sample(size, shift):
     normal = torch.special.ndtri(torch.from_numpy(u))[:, None].expand(-1, 4)
     waver, logistic = 1 - u - 1.29 * (np.cos(np.pi * u / 2) ** 2 - 1 + u), 1 / (1 + np.exp(-normal[:, 0].numpy()))
     for frames, t in ((5, waver), (1, logistic)):
-        assert_close(Cosmos3Flow().at_size(*size).noise_levels(normal, frames).numpy(), shift * t / (1 + (shift - 1) * t))
+        assert_close(
+            Cosmos3Flow().at_size(*size).noise_levels(normal, frames).numpy(), shift * t / (1 + (shift - 1) * t)
+        )
         assert_close(Cosmos3Flow(shift=1.0).at_size(*size).noise_levels(normal, frames).numpy(), t)
 
 

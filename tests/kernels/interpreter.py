@@ -9,7 +9,15 @@ import triton.language as tl
 from triton import JITFunction
 from triton.runtime import interpreter
 
-from lightning_cosmos.kernels import channel_norm, cross_attention, dispatch, float8, float8_triton, gradients, joint_attention
+from lightning_cosmos.kernels import (
+    channel_norm,
+    cross_attention,
+    dispatch,
+    float8,
+    float8_triton,
+    gradients,
+    joint_attention,
+)
 
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 BITS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}

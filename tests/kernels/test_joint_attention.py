@@ -56,7 +56,10 @@ def test_the_calls_of_cudnn_fit_torchs_operators():
     q, k = torch.empty(2, 9, 4, 64, device="meta"), torch.empty(2, 9, 2, 64, device="meta")
     out, log_sums = internals.attention_and_log_sums(q, k, k)
     assert (out.shape, log_sums.shape) == (q.shape, (2, 4, 9))
-    assert [each.shape for each in internals.attention_gradients(q, q, k, k, out, log_sums)] == [q.shape, *[k.shape] * 2]
+    assert [each.shape for each in internals.attention_gradients(q, q, k, k, out, log_sums)] == [
+        q.shape,
+        *[k.shape] * 2,
+    ]
 
 
 @cases("fault", interpreter=[("raises",), ("is wrong",), ("gives NaN",)], cuda=[])
@@ -77,13 +80,17 @@ def test_a_fused_attention_that_fails_its_check_is_not_used(device, monkeypatch,
     interpreter=[("relu2", "aot_eager", torch.float16)],
     cuda=[(kind, compile, torch.bfloat16) for kind in ("relu2", "silu") for compile in (None, "inductor")],
 )
-def test_the_network_on_its_kernels_follows_float64_and_attends_once(device, launched, monkeypatch, kind, compile, dtype):
+def test_the_network_on_its_kernels_follows_float64_and_attends_once(
+    device, launched, monkeypatch, kind, compile, dtype
+):
     monkeypatch.setattr(joint_attention, "FEWEST_TOKENS", 1)
     monkeypatch.setattr(blocks, "_compiled_run", lambda: compiled)
     compiled = torch.compile(blocks._run, backend=compile or "eager", dynamic=False, fullgraph=True)
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 64, "latent_channel": 2}
-    net = Cosmos3DiT(**sizes, num_attention_heads=2, num_key_value_heads=1, hidden_act=kind, rms_norm_eps=0.1).to(device)
+    net = Cosmos3DiT(**sizes, num_attention_heads=2, num_key_value_heads=1, hidden_act=kind, rms_norm_eps=0.1).to(
+        device
+    )
     exact = copy.deepcopy(net).double()
     FastPath(bool(compile), "selective", fp8=False, graphs=False).prepare(net, net.layers, torch.device(device))
     x, sigma, text = (torch.randn(*shape, device=device) for shape in [(2, 2, 2, 2, 4), (2,), (2, 5, net.text_width)])

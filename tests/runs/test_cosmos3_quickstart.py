@@ -72,7 +72,9 @@ def test_every_layout_matches_one_process(reference, tmp_path):
         assert_same_run(tmp_path / layout, reference, 1e-4)
 
 
-@pytest.mark.parametrize("changes", [{"model.fp8": True}, {"model.lora.rank": 2, "model.net.hidden_act": "silu"}], ids=str)
+@pytest.mark.parametrize(
+    "changes", [{"model.fp8": True}, {"model.lora.rank": 2, "model.net.hidden_act": "silu"}], ids=str
+)
 def test_rounded_weights_and_graphs_give_the_run_of_autocast(tmp_path, monkeypatch, changes):
     settings = changes | {"trainer.precision": "bf16-mixed", "trainer.accumulate_grad_batches": 2, "data.batch_size": 2}
     settings |= {"trainer.max_steps": 1 if "model.fp8" in changes else 4}  # FP8 makes the least rounding grow
@@ -80,7 +82,9 @@ def test_rounded_weights_and_graphs_give_the_run_of_autocast(tmp_path, monkeypat
     plain = load_module(tmp_path / "autocast").generate("a red disc", steps=3, guidance=2.0)
     use_tapes(monkeypatch)
     fit(tmp_path / "graphs", settings | {"model.cuda_graphs": True})
-    assert Tape.replays == settings["trainer.max_steps"] * (1 + 2 * 4)  # the rounding; then the forward pass and three blocks' backward
+    assert Tape.replays == settings["trainer.max_steps"] * (
+        1 + 2 * 4
+    )  # the rounding; then the forward pass and three blocks' backward
     for key in ("train/loss", "clip_grad_norm/global"):
         assert column(tmp_path / "graphs", key) == pytest.approx(column(tmp_path / "autocast", key), rel=0.01)
     assert torch.equal(load_module(tmp_path / "autocast").generate("a red disc", steps=3, guidance=2.0), plain)

@@ -25,7 +25,15 @@ def _variant(tokenizer: str, kind: str, bucket: Bucket, fps: float | None) -> st
 
 
 class LatentCache(TensorCache):
-    def __init__(self, folder: str, settings: ClipSettings, tokenizer: str, text_encoder: str | None, worded: Callable[..., str] | None = None, has_text: bool = True,) -> None:
+    def __init__(
+        self,
+        folder: str,
+        settings: ClipSettings,
+        tokenizer: str,
+        text_encoder: str | None,
+        worded: Callable[..., str] | None = None,
+        has_text: bool = True,
+    ) -> None:
         """`tokenizer` and `text_encoder` are fingerprints. `worded` is that text encoder's, if it has its own."""
         self.settings, self.text_encoder, self._worded, self._has_text = settings, text_encoder, worded, has_text
         options = {

@@ -58,7 +58,7 @@ class FolderDataModule(StreamDataModule):
         bucket_batch_sizes: Other batch sizes for some buckets, such as `{image: 8, x33: 2, 832x480x93: 1}`. `auto`
             multiplies `batch_size` for the buckets that have fewer tokens.
         folder_weights: How often each file of a subfolder is drawn, against 1 for the others: `{mine: 3, stock: 0.5}`.
-        live_text: Keep only latents in the cache, and run the text encoder in training. Cosmos 3's embeddings are large.
+        live_text: Keep only latents in the cache, and run the text encoder in training. Cosmos 3's text is large.
     """
 
     def __init__(

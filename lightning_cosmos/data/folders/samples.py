@@ -47,7 +47,14 @@ class ClipSettings:
 
 
 class FolderSamples(SampleSource):
-    def __init__(self, files: Any, entries: list[Entry], text_length: int, folder: str, padded_length: Callable[[int], int] | None = None) -> None:
+    def __init__(
+        self,
+        files: Any,
+        entries: list[Entry],
+        text_length: int,
+        folder: str,
+        padded_length: Callable[[int], int] | None = None,
+    ) -> None:
         """`files` is a `FileSamples` or a `LatentCache`, which reads from `folder`.
 
         With `padded_length`, a batch's texts get that many rows for the longest, in place of `text_length`.

@@ -14,7 +14,14 @@ from lightning_cosmos.kernels.dispatch import ceil_div
 from lightning_cosmos.kernels.joint_attention import try_fused
 from lightning_cosmos.networks.cosmos3 import files, positions
 from lightning_cosmos.networks.cosmos3.folder import write_folder
-from lightning_cosmos.networks.cosmos3.layers import Block, DomainLinear, JointAttention, TimeEmbedding, block_cost, rms_norm
+from lightning_cosmos.networks.cosmos3.layers import (
+    Block,
+    DomainLinear,
+    JointAttention,
+    TimeEmbedding,
+    block_cost,
+    rms_norm,
+)
 from lightning_cosmos.networks.fast.eligibility import is_stock
 from lightning_cosmos.networks.fast.matrices import Shortcuts
 from lightning_cosmos.networks.lora import is_adapter
@@ -137,7 +144,7 @@ class Cosmos3DiT(Network):
         return self.config["num_hidden_layers"], 2, self.config["num_key_value_heads"], self.config["head_dim"]
 
     def reset_parameters(self, names: Collection[str] | None = None) -> None:
-        """All, or those named. Each has a seed of its own, so that the weights are the same however they are sharded."""
+        """All, or those named. Each has a seed of its own, so the weights are the same however they are sharded."""
         config = self.config
         fan_ins = {"action_proj_in.fc.weight": config["action_dim"], "action_proj_out.fc.weight": config["hidden_size"]}
         fan_ins["action_modality_embed"] = config["hidden_size"]
@@ -200,7 +207,9 @@ class Cosmos3DiT(Network):
 
     def heads_to_split(self) -> int:
         """Another kind of block might mix tokens without knowing that it has only some."""
-        are_ours = all(sharding.own_class(each) is Block and type(each.self_attn) is JointAttention for each in self.layers)
+        are_ours = all(
+            sharding.own_class(each) is Block and type(each.self_attn) is JointAttention for each in self.layers
+        )
         return self.config["num_key_value_heads"] if are_ours else 0
 
     def takes_shortcuts(self) -> bool:

@@ -88,7 +88,14 @@ class JointAttention(nn.Module):
         return [part[0].unflatten(0, rope.shape[:2]) for part in parts]
 
     def forward(
-        self, x: Tensor, text_BL2GE: Tensor, lengths: Tensor, rope: Tensor, text_rope: Tensor, m: Mapping[str, Matrix], split: Split,
+        self,
+        x: Tensor,
+        text_BL2GE: Tensor,
+        lengths: Tensor,
+        rope: Tensor,
+        text_rope: Tensor,
+        m: Mapping[str, Matrix],
+        split: Split,
     ) -> Tensor:
         norms = m["qk_norms"].weight.view(-1, 1, self.head_dim)
         (q,) = self._heads(x, m["q"], norms[0], rope, self.add_q_proj)
@@ -96,7 +103,9 @@ class JointAttention(nn.Module):
         text_k, text_v = map(split.own_heads, text_BL2GE.unbind(2))
         if self.k_norm_und_for_gen is not None:
             (text_k,) = normalise_heads(text_k.unsqueeze(2), norms[2], text_rope, self.eps)
-        attended = split.attend(functools.partial(attend_jointly, text_k=text_k, text_v=text_v, lengths=lengths), q, k, v)
+        attended = split.attend(
+            functools.partial(attend_jointly, text_k=text_k, text_v=text_v, lengths=lengths), q, k, v
+        )
         return project(attended.reshape(*x.shape[:3], -1), m["out"], self.to_add_out)
 
 

@@ -14,7 +14,7 @@ Config = Mapping[str, Any]
 
 
 def rope_table(positions_S3: Tensor, config: Config) -> Tensor:
-    """Cosines and sines, (S, 2, head_dim / 2). The waves take turns in time, height and width; the slowest are time's."""
+    """Cosines and sines, (S, 2, head_dim / 2). Waves take turns in time, height and width; the slowest are time's."""
     head_dim, (_, for_height, for_width) = config["head_dim"], config["rope_axes_dim"]
     waves = torch.arange(head_dim // 2, device=positions_S3.device)
     frequencies = 1.0 / config["rope_theta"] ** ((2 * waves).float() / head_dim)
