@@ -2,7 +2,7 @@
 trainer:
   default_root_dir: runs/action_quickstart
   accelerator: cpu
-  max_steps: 1000
+  max_steps: 1500
   log_every_n_steps: 50
 model:
   class_path: lightning_cosmos.modules.ActionModule
@@ -28,18 +28,18 @@ model:
       init_args: {lr: 1.0e-2, betas: [0.9, 0.99], weight_decay: 0.01}
     scheduler:
       class_path: lightning_cosmos.modules.LambdaLinear
-      init_args: {warm_up_steps: 30, f_start: 0.03, cycle_lengths: 1000, f_min: 0.1}
+      init_args: {warm_up_steps: 30, f_start: 0.03, cycle_lengths: 1500, f_min: 0.1}
     val_noise_levels: 4
 data:
   class_path: lightning_cosmos.data.EpisodeDataModule
   init_args:
     demo_files: 400 # episodes, used when there is no root
-    chunk_size: 2
-    height: 32
-    width: 32
-    batch_size: 8
+    chunk_size: 4
+    height: 16
+    width: 16
+    batch_size: 12
     max_val_samples: 64
     val_seed: 0
-validation: {every_n: 250, on_start: true}
-checkpoint: {every_n: 250}
-evaluation: {every_n: 1000, samples: 4, features: null}
+validation: {every_n: 500, on_start: true}
+checkpoint: {every_n: 500}
+evaluation: {every_n: 1500, samples: 8, features: null}

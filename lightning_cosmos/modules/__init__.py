@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from lightning_cosmos import _on_first_use
+from lightning_cosmos.modules.actions.cosmos3 import Cosmos3ActionModule
 from lightning_cosmos.modules.actions.module import ActionModule
 from lightning_cosmos.modules.base import CosmosModule
 from lightning_cosmos.modules.diffusion import DiffusionModule
@@ -20,5 +21,5 @@ if TYPE_CHECKING:
 
 __all__ = ["CosmosModule", "DiffusionModule", "LambdaLinear", "ModelInputs", "export_run", "load_module"]
 __all__ += ["Augmentation", "LambdaCosine", "Muon", "PolicyModule", "generate_chunks", "released_module"]
-__all__ += ["ActionModule"]
+__all__ += ["ActionModule", "Cosmos3ActionModule"]
 __getattr__ = _on_first_use(export_run="runs.exporting", load_module="runs.loading")

@@ -31,11 +31,13 @@ SMALL = {
     "preview": None,
     "evaluation": None,
 }
+CONTEXT = (("context_parallel",), {"trainer.devices": 2, "data.batch_size": 4})
 EVALUATION = {"evaluation": {"samples": 3, "rollout_frames": 5, "features": None}}
+SCORES = ("val/loss_other_actions", "eval/psnr", "eval/psnr_frame_5")
 
 
 def arguments(run, changes=None, layout="single", config="action_quickstart", small=SMALL):
-    overlays, settings = LAYOUTS[layout]
+    overlays, settings = (LAYOUTS | {"context": CONTEXT})[layout]
     batch = {"data.batch_size": 4 // settings.get("trainer.devices", 1), "trainer.default_root_dir": str(run)}
     configs = [f"--config={name}" for name in (config, *overlays)]
     return ["fit", *configs, *flags({**small, **batch, **settings, **(changes or {})})]

@@ -8,13 +8,12 @@ from lightning_cosmos.modules import ActionModule
 from lightning_cosmos.networks import CosmosDiT
 from lightning_cosmos.runs import evaluate_runs, export_run, load_module, sample_record, sample_run
 from tests import tiny_models
-from tests.actions.runs import EVALUATION, SMALL, arguments, assert_same, fit
-from tests.commands import column, cosmos
+from tests.actions.runs import EVALUATION, SCORES, SMALL, arguments, assert_same, fit
+from tests.commands import column
 from tests.data.episodes import builders
 from tests.data.episodes.test_clips import write_bridge
 from tests.networks.predict.test_actions import write_action_model
 
-SCORES = ("val/loss_other_actions", "eval/psnr", "eval/psnr_frame_5")
 RELEASED = {key: value for key, value in SMALL.items() if not key.startswith("model.net")}
 RELEASED |= {"trainer.accelerator": "cpu", "trainer.precision": "32-true", "trainer.max_steps": 2}
 RELEASED |= {"trainer.accumulate_grad_batches": 1, "model.compile": False, "data.num_workers": 0}
@@ -32,15 +31,6 @@ def test_a_run_resumes_exactly_and_refuses_another_meaning_of_its_actions(tmp_pa
     fit(tmp_path, EVALUATION | {"preview": {"num_samples": 2, "steps": 1}})
     assert_same(tmp_path, run, SCORES)
     assert list(tmp_path.glob("samples/*.gif"))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("layout, form", [("ddp", "frame"), ("fsdp", "chunk")])
-def test_two_ranks_that_resume_one_give_its_run(tmp_path, layout, form):
-    fit(tmp_path / "single", settings := EVALUATION | {"model.action_form": form})
-    fit(tmp_path / layout, settings | {"trainer.max_steps": 2, "evaluation": None})
-    cosmos(arguments(tmp_path / layout, settings, layout))
-    assert_same(tmp_path / layout, tmp_path / "single", SCORES, 2e-4)
 
 
 def test_the_other_loss_is_the_loss_with_other_actions_and_a_deaf_model_is_named(run, tmp_path, capsys):
