@@ -142,10 +142,10 @@ class Position:
             yield
             return
         present, device = self._capture(), self._trainer.strategy.root_device
-        _set_rng_state(self._loaded_rng, device)
+        set_rng_state(self._loaded_rng, device)
         yield
         self._loaded_rng = self._capture()
-        _set_rng_state(present, device)
+        set_rng_state(present, device)
 
     def _warn_of_restart(self) -> None:
         trainer, trained = self._trainer, internals.batches_trained(self._trainer)
@@ -167,9 +167,9 @@ class Position:
         if trainer.is_global_zero:
             log.info(f"Reading past the {epoch['done']} batch(es) of this epoch that are trained already")
         self._epoch_rng = dict(epoch["rng_states"][trainer.global_rank])
-        _set_rng_state(self._epoch_rng["opened"], trainer.strategy.root_device)
+        set_rng_state(self._epoch_rng["opened"], trainer.strategy.root_device)
         batches = internals.reopen_epoch(trainer, epoch["done"])
-        _set_rng_state(self._epoch_rng["first_batch"], trainer.strategy.root_device)
+        set_rng_state(self._epoch_rng["first_batch"], trainer.strategy.root_device)
         for _ in range(epoch["done"]):
             next(batches, None)  # not a `for` over it, which would shuffle once more
             self._while_skipping()
@@ -179,7 +179,7 @@ class Position:
 
     def _restore_generators(self) -> None:
         if self._loaded_rng is not None:
-            _set_rng_state(self._loaded_rng, self._trainer.strategy.root_device)
+            set_rng_state(self._loaded_rng, self._trainer.strategy.root_device)
             self._loaded_rng = None
 
 
@@ -190,7 +190,7 @@ def rng_state(device: torch.device) -> dict[str, Any]:
     return {**state, "cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else state
 
 
-def _set_rng_state(state: dict[str, Any], device: torch.device) -> None:
+def set_rng_state(state: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(state["torch"].clone())
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])

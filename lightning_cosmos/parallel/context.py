@@ -6,6 +6,7 @@ for each rank of the group, so the usual mean over all ranks gives the gradients
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import torch
@@ -34,8 +35,11 @@ class ContextGroup:
         _groups.append(self)
 
     @classmethod
-    def of_neighbours(cls, size: int, device: torch.device) -> "ContextGroup":
-        """Divide all ranks into runs of `size`, so that a group lies within one machine if it can."""
+    def of_neighbours(cls, size: int, device: torch.device, timeout: timedelta | None = None) -> "ContextGroup":
+        """Divide all ranks into runs of `size`, so that a group lies within one machine if it can.
+
+        `timeout` is for the hosts, which is where ranks wait for one that is late for a step.
+        """
         from torch.distributed.device_mesh import init_device_mesh
 
         ranks = dist.get_world_size() if dist.is_initialized() else 1
@@ -43,8 +47,7 @@ class ContextGroup:
         if size == 1:
             return ALONE
         mesh = init_device_mesh(device.type, (ranks // size, size), mesh_dim_names=("data", "context"))
-        hosts = None if device.type == "cpu" else dist.new_subgroups(size, backend="gloo")[0]
-        return cls(mesh.get_group("context"), hosts)
+        return cls(mesh.get_group("context"), dist.new_subgroups(size, backend="gloo", timeout=timeout)[0])
 
     @contextmanager
     def splitting(self) -> Iterator[None]:
@@ -164,8 +167,8 @@ def _padded(x: Tensor, dim: int, length: int) -> Tensor:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    """Backends lack some types."""
-    return tensor.detach().view(-1).view(torch.uint8)
+    """Backends lack some types. A single value counts as contiguous with any stride, which `view` would refuse."""
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 @torch.library.custom_op("lightning_cosmos::exchange", mutates_args=())

@@ -1,8 +1,10 @@
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, Literal
 
 from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
 
+from lightning_cosmos.checkpoints.position import rng_state, set_rng_state
 from lightning_cosmos.checkpoints.ranks import choose_gloo_interface
 from lightning_cosmos.parallel.context import ALONE, ContextGroup
 
@@ -14,13 +16,14 @@ class SharesSamples(ParallelStrategy):
 
     context_size: ContextSize = 1
     context = ALONE
+    timeout: timedelta | None = None
 
     def setup_environment(self) -> None:
         super().setup_environment()
         size = self.world_size if self.context_size == "all" else self.context_size
         if size != self.context.size:
             choose_gloo_interface()
-            self.context = ContextGroup.of_neighbours(size, self.root_device)
+            self.context = ContextGroup.of_neighbours(size, self.root_device, self.timeout)
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
@@ -39,8 +42,10 @@ class SharesSamples(ParallelStrategy):
         return self._together(super().predict_step, *args, **kwargs)
 
     def _together(self, step: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
-        # A rank may have read something else: a stand-in for a file that failed there, or another random crop.
-        batch = self.context.first(batch, self.root_device)
+        if self.context.size > 1:
+            # A rank may have read something else, such as another random crop, and may draw other numbers in the step.
+            batch, generators = self.context.first((batch, rng_state(self.root_device)), self.root_device)
+            set_rng_state(generators, self.root_device)
         with self.context.splitting():
             return step(batch, *args, **kwargs)
 
@@ -59,4 +64,4 @@ class ContextParallelStrategy(SharesSamples, DDPStrategy):
 
     def __init__(self, context_size: ContextSize = "all", **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.context_size = context_size
+        self.context_size, self.timeout = context_size, kwargs.get("timeout")

@@ -47,6 +47,7 @@ class FSDP2Strategy(SharesSamples, ModelParallelStrategy):
         super().__init__(timeout=timeout)
         self.shard_size = shard_size
         self.context_size = context_size
+        self.timeout = timeout
         self.reshard_after_forward = reshard_after_forward
         self.sync_micro_batches = sync_micro_batches
         self.checkpoint_io = VerifiedCheckpointIO()

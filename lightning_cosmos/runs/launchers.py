@@ -3,6 +3,7 @@
 import os
 
 import torch
+from lightning.fabric.plugins import environments
 
 from lightning_cosmos.errors import require
 
@@ -24,6 +25,16 @@ def machines() -> tuple[int, int] | None:
         return int(os.environ["WORLD_SIZE"]) // local, local
     tasks, nodes = _from_environment("SLURM_STEP_NUM_TASKS") or 1, _from_environment("SLURM_STEP_NUM_NODES") or 1
     return (nodes, tasks // nodes) if tasks > 1 else None
+
+
+def cluster() -> environments.ClusterEnvironment:
+    """That of the launcher which `machines` sees. Lightning would take any SLURM job for one that srun started."""
+    if machines() is None:
+        return environments.LightningEnvironment()
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return environments.TorchElasticEnvironment()
+    require("SLURM_NTASKS_PER_NODE" in os.environ, "Give srun --ntasks-per-node, with one task for each GPU.")
+    return environments.SLURMEnvironment(auto_requeue=False)
 
 
 def own_gpu() -> str:

@@ -97,7 +97,7 @@ def join(size: ContextSize | None, device: str | None) -> Team:
         return Team()
     quiet_libraries()
     choose_gloo_interface()
-    fabric = Fabric(accelerator=kind, devices=local, num_nodes=nodes, strategy="ddp")
+    fabric = Fabric(accelerator=kind, devices=local, num_nodes=nodes, strategy="ddp", plugins=launchers.cluster())
     fabric.launch()
     atexit.register(_end, getattr(fabric.strategy.launcher, "procs", []))
     context = ContextGroup.of_neighbours(size, fabric.device)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import random
 import shutil
 import signal
 from contextlib import ExitStack
@@ -23,7 +24,7 @@ from lightning_cosmos.networks import CosmosDiT, LoRA
 from lightning_cosmos.networks.fast import memory_plan
 from lightning_cosmos.parallel import ContextParallelStrategy, FSDP2Strategy
 from lightning_cosmos.parallel.context import ContextGroup, Split
-from lightning_cosmos.runs import sample_ranks
+from lightning_cosmos.runs import launchers, sample_ranks
 from tests.commands import arguments, assert_same_run, column, finish, fit, free_port, on_ranks, options, started
 from tests.tiny_models import randomise
 from tests.toy import flat_weights, make_trainer
@@ -67,6 +68,7 @@ def sample(run, out, **how):
 def check_attention():
     """With fewer heads for keys than for queries, keys that all ranks hold, and a rank that gets only padding."""
     group = ContextGroup.of_neighbours(4, torch.device("cpu"))
+    assert group.first(torch.full((1, 2), group.rank + 7)[:, 0], torch.device("cpu")).tolist() == [7]
     split, draw = Split(2, 5, group.rank, 4, group.number), torch.Generator().manual_seed(0)
     shapes = [(3, 2, 5, 8, 6), (3, 2, 5, 4, 6), (3, 2, 5, 4, 6), (3, 7, 4, 6), (3, 2, 5, 8, 6)]
     *leaves, weights = (torch.randn(each, generator=draw, dtype=torch.float64, requires_grad=True) for each in shapes)
@@ -153,13 +155,24 @@ def test_ranks_sample_what_one_process_does(folder, tmp_path):
     assert (torch.load(folder / "bf163.pt").int() - alone).abs().max() <= 4
 
 
+class RandomlyWeighted(DiffusionModule):
+    def on_train_batch_start(self, batch, index):
+        torch.manual_seed(seed := 10 * index + self.global_rank)
+        random.seed(seed)
+        return super().on_train_batch_start(batch, index)
+
+    def training_step(self, batch, *args):
+        outputs = super().training_step(batch, *args)
+        return {**outputs, "loss": outputs["loss"] * (torch.rand(()) + random.random())}
+
+
 def train_on_a_loader(rank, lora, precision, compile=False, recompute=False, **options):
     """The change in the weights. The data and the global seed depend on `rank`, as with random augmentation."""
     sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "text_embed_dim": 16, "adaln_lora_dim": 4}
     net = randomise(CosmosDiT(in_channels=4, out_channels=3, num_layers=2, **sizes), 0).train()
     torch.manual_seed(0)
     sgd = functools.partial(torch.optim.SGD, lr=0.1)
-    model = DiffusionModule(net=net, optimizer=sgd, lora=lora, compile=compile, activation_checkpointing=recompute)
+    model = RandomlyWeighted(net=net, optimizer=sgd, lora=lora, compile=compile, activation_checkpointing=recompute)
     torch.manual_seed(rank)
     samples = [{"video": torch.randn(3, 3, 6, 6), contracts.TEXT_EMBEDDINGS: torch.randn(5, 16)} for _ in range(4)]
     before, settings = flat_weights(model), {"max_steps": 2, "accumulate_grad_batches": 2, "limit_val_batches": 0}
@@ -235,3 +248,17 @@ def test_sizes_that_cannot_work_are_refused_with_those_that_can(tmp_path):
         DiffusionModule(net=net).check_split(2)
     with pytest.raises(InputError, match="does not work with single_device"):
         build("quickstart", options(tmp_path, {"context_parallel": 2, "trainer.strategy": "single_device"}))
+
+
+@pytest.mark.parametrize(
+    ("variables", "kind"),
+    [
+        ({"SLURM_NTASKS": 1, "SLURM_JOB_NAME": "sample"}, "LightningEnvironment"),
+        ({"SLURM_NTASKS": 2, "SLURM_STEP_NUM_TASKS": 2, "SLURM_NTASKS_PER_NODE": 2}, "SLURMEnvironment"),
+        ({"SLURM_NTASKS": 1, "LOCAL_WORLD_SIZE": 2, "WORLD_SIZE": 2}, "TorchElasticEnvironment"),
+    ],
+)
+def test_sampling_in_a_slurm_job_joins_the_launcher_that_started_it(monkeypatch, variables, kind):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    assert type(launchers.cluster()).__name__ == kind

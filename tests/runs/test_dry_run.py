@@ -7,6 +7,8 @@ import torch
 
 from lightning_cosmos.cli.main import main
 from lightning_cosmos.networks import sources
+from lightning_cosmos.networks.outlines import outline_of
+from lightning_cosmos.networks.recognition import by_shapes, network_of
 from lightning_cosmos.runs.dry_run.cards import GIB, chosen_card
 from lightning_cosmos.runs.dry_run.estimates import memory, seconds, traffic
 from lightning_cosmos.runs.dry_run.job import read_job
@@ -59,6 +61,12 @@ def test_it_is_near_the_memory_that_a_run_allocates(tmp_path, changes):
     [
         ("predict2_2b_lora --gpu 4090", ["with --data.cache DIR"]),
         ("predict2_2b_720p --gpu 48GB --data.cache c --gpus 8 --context_parallel 1 --trainer.strategy ddp", None),
+        (
+            "predict2_2b_full --data.cache c --gpus 2 --gpu 50GB --model.activation_checkpointing true",
+            ["with --config ddp"],
+        ),
+        ("predict2_14b_fsdp --data.cache c --config context_parallel --gpus 2", None),
+        ("cosmos3_nano_lora --gpu 4090", None),
         ("predict2_14b_fsdp --data.cache c", ["on 8 GPUs", "with --trainer.strategy auto --model.lora.rank 32"]),
     ],
 )
@@ -70,6 +78,24 @@ def test_what_it_suggests_does_fit(capsys, tmp_path, line, remedies):
         again = report(capsys, f"{line} " + re.sub(r"on (\d+) GPUs", r"--gpus \1", remedy).replace("with ", ""))
         assert again.endswith("It fits.\n") and f"Memory: {gib} GiB" in again
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("config", "billions", "tower"), [("cosmos3_edge", 1.4, 1.68), ("cosmos3_nano_lora", 7.0, 7.57)]
+)
+def test_cosmos_3_is_sized_by_its_name(config, billions, tower):
+    job = read_job(["--config", config], None)
+    assert round(job.weights.whole.all / 1e9, 1) == billions and job.encoder_bytes > 2e9 * tower + 1e9
+
+
+def test_an_outline_keeps_the_stage_of_its_model(tmp_path):
+    folder = outline_of("nvidia/Cosmos-Predict2.5-2B@diffusers/base/pre-trained", str(tmp_path))
+    assert by_shapes(network_of(folder), folder).name == "Predict2.5-2B/pre-trained"
+
+
+def test_a_machine_with_too_few_gpus_is_taken_as_one_whole_group(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 6)
+    assert read_job(["--config=predict2_14b_720p"], None).gpus == 8
 
 
 def test_the_14b_model_at_720p_has_its_sizes_and_its_traffic():

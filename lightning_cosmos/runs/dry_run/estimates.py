@@ -50,7 +50,7 @@ def memory(job: Job, card: Card) -> Memory:
     has_whole_gradients = job.is_sharded and job.accumulation > 1 and not job.syncs_micro_batches
     parts = {
         "weights": (4 * whole.all - 2 * rounded) / job.shards,
-        "gradients": 4 * whole.trained / job.shards + 4 * whole.trained * has_whole_gradients,
+        "gradients": 4 * whole.trained / job.shards + 4 * whole.trained * (has_whole_gradients or job.copies_gradients),
         "optimizer": job.optimizer_bytes * whole.trained / job.shards,
         "EMA": 4 * whole.trained / job.shards * job.has_ema,
         "encoders": 0 if job.has_cache else job.encoder_bytes,

@@ -5,7 +5,7 @@ import math
 import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from jsonargparse import Namespace
@@ -13,15 +13,15 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_cosmos import contracts
-from lightning_cosmos.data import FolderDataModule, StreamDataModule
-from lightning_cosmos.errors import InputError, require
+from lightning_cosmos.data import EpisodeDataModule, FolderDataModule, StreamDataModule
+from lightning_cosmos.errors import InputError, log, require
 from lightning_cosmos.modules import DiffusionModule
 from lightning_cosmos.modules.base import DEFAULT_OPTIMIZER
 from lightning_cosmos.networks import LoRA, Network
 from lightning_cosmos.networks.costs import Arithmetic, BlockCost, TellsCost
 from lightning_cosmos.networks.encoders.base import PretrainedEncoder
 from lightning_cosmos.networks.fast.blocks import Recompute
-from lightning_cosmos.networks.outlines import outline_of
+from lightning_cosmos.networks.outlines import outline_of, released_parameters
 from lightning_cosmos.networks.projection import Projection
 from lightning_cosmos.parallel import FSDP2Strategy
 from lightning_cosmos.parallel.context import check_divides
@@ -30,8 +30,8 @@ from lightning_cosmos.runs.dry_run.cards import GIB
 from lightning_cosmos.runs.wiring import CosmosCLI
 
 MOST_GPUS = 1 << 16
-# Parameters of those that the released models use.
-_ENCODERS = {"WanTokenizer": 0.127e9, "T5TextEncoder": 4.86e9, "Reason1TextEncoder": 7.07e9, "AnimaTextEncoder": 0.73e9}
+Buckets = Literal["auto", "copies", "views"]  # what DDP reduces: copies of the gradients, or the gradients themselves
+_TEXT_TOKENS = 512  # where captions are padded only to the longest, few reach the encoder's limit
 
 
 class Counts(NamedTuple):
@@ -75,6 +75,8 @@ class Job:
     has_previews: bool
     gpus: int
     context: int = 1
+    splits_over_all: bool = False
+    buckets: Buckets = "views"
     is_sharded: bool = False
     shard_size: int | None = None
     reshards: bool = True
@@ -83,6 +85,11 @@ class Job:
     @property
     def shards(self) -> int:
         return (self.shard_size or self.gpus) if self.is_sharded else 1
+
+    @property
+    def copies_gradients(self) -> bool:
+        has_views = self.buckets == "views" or (self.buckets == "auto" and self.context > 1)
+        return self.gpus > 1 and not self.is_sharded and not has_views
 
     @property
     def samples(self) -> int:
@@ -120,6 +127,7 @@ def _job(cli: _WeightlessCLI, gpus: int | None) -> Job:
     unknown += " Try a few steps instead: --trainer.max_steps 3."
     require(blocks and all(isinstance(block, TellsCost) for block in blocks), unknown)
     context = cli.config.context_parallel or (strategy.context_size if isinstance(strategy, SharesSamples) else 1)
+    splits_over_all = context == "all"
     gpus = _configured_gpus(trainer, 1 if context == "all" else context) if gpus is None else gpus
     require(1 <= gpus <= MOST_GPUS, f"--gpus is {gpus}; use 1 to {MOST_GPUS:,}.")
     check_divides(context := gpus if context == "all" else context, gpus, f"the {gpus} GPUs")
@@ -127,7 +135,9 @@ def _job(cli: _WeightlessCLI, gpus: int | None) -> Job:
 
     sample = _one_sample(model, data, cli.scratch)
     text = sample.get(contracts.TEXT_EMBEDDINGS)
-    text_tokens = text.shape[1] if text is not None else model.text_encoder.max_length if model.text_encoder else 512
+    longest = min(getattr(model.text_encoder, "max_length", _TEXT_TOKENS), _TEXT_TOKENS)
+    text_tokens = longest if text is None else text.shape[1]
+    text_encoder = None if isinstance(data, EpisodeDataModule) and data.cache else model.text_encoder
     arithmetic: Arithmetic = "float32" if "16" not in str(trainer.precision) else "float8" if model.fp8 else "16-bit"
     tokens, weights = model.tokens_per_batch(sample), _weights(net)
     require(tokens, unknown)
@@ -140,7 +150,7 @@ def _job(cli: _WeightlessCLI, gpus: int | None) -> Job:
         cost=blocks[0].cost(tokens, text_tokens, arithmetic),
         arithmetic=arithmetic,
         optimizer_bytes=_optimizer_bytes(model.make_optimizer or DEFAULT_OPTIMIZER),
-        encoder_bytes=_encoder_bytes(model.tokenizer) + _encoder_bytes(model.text_encoder),
+        encoder_bytes=_encoder_bytes(model.tokenizer, net) + _encoder_bytes(text_encoder, net),
         encoding_bytes=getattr(model.tokenizer, "memory_gib", 0) * GIB,
         batch_size=data.batch_size,
         accumulation=trainer.accumulate_grad_batches,
@@ -153,14 +163,25 @@ def _job(cli: _WeightlessCLI, gpus: int | None) -> Job:
         has_previews=cli.config.preview is not None or cli.config.evaluation is not None,
         gpus=gpus,
         context=context,
+        splits_over_all=splits_over_all,
+        buckets=_buckets(trainer.strategy),
         **_sharding(strategy, gpus),
     )
 
 
-def _encoder_bytes(encoder: Any) -> float:
+def _encoder_bytes(encoder: Any, net: Network) -> float:
     if not isinstance(encoder, PretrainedEncoder):
         return 0
-    return _ENCODERS.get(type(encoder).__name__, 0) * getattr(torch, encoder.dtype).itemsize
+    if (parameters := released_parameters(encoder, net)) is None:
+        log.warning(f"The size of {type(encoder).__name__} is unknown, so the estimate leaves its weights out.")
+    return (parameters or 0) * getattr(torch, encoder.dtype).itemsize
+
+
+def _buckets(strategy: Any) -> Buckets:
+    if strategy == "auto":
+        return "auto"
+    given = [] if isinstance(strategy, str) else [strategy.get(part, {}) for part in ("init_args", "dict_kwargs")]
+    return "views" if any(each.get("gradient_as_bucket_view") for each in given) else "copies"
 
 
 def _configured_gpus(trainer: Namespace, fewest: int) -> int:
@@ -168,7 +189,8 @@ def _configured_gpus(trainer: Namespace, fewest: int) -> int:
     if isinstance(devices, str) and "," in devices:
         devices = [each for each in devices.split(",") if each.strip()]
     if str(devices) in ("auto", "-1"):
-        return math.lcm(max(1, torch.cuda.device_count()) * trainer.num_nodes, max(1, fewest))
+        present, group = max(1, torch.cuda.device_count()) * trainer.num_nodes, max(1, fewest)
+        return math.ceil(present / group) * group
     require(isinstance(devices, list) or str(devices).isdecimal(), f"--trainer.devices is {devices}. Give a number.")
     return (len(devices) if isinstance(devices, list) else int(devices)) * trainer.num_nodes
 

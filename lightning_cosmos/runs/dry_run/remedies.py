@@ -65,6 +65,11 @@ def _cached(job: Job) -> Iterator[Job]:
         yield replace(job, has_cache=True)
 
 
+def _viewing(job: Job) -> Iterator[Job]:
+    if job.copies_gradients:
+        yield replace(job, buckets="views")
+
+
 def _sharded(job: Job) -> Iterator[Job]:
     if job.shards < job.gpus:
         yield replace(job, is_sharded=True, shard_size=None)
@@ -88,7 +93,16 @@ def _resharding(job: Job) -> Iterator[Job]:
         yield replace(job, reshards=True)
 
 
-_LEVERS: tuple[Lever, ...] = (_recomputing, _smaller_batches, _cached, _sharded, _split, _syncing, _resharding)
+_LEVERS: tuple[Lever, ...] = (
+    _recomputing,
+    _smaller_batches,
+    _cached,
+    _viewing,
+    _sharded,
+    _split,
+    _syncing,
+    _resharding,
+)
 
 
 def _divisors(number: int) -> list[int]:
@@ -97,6 +111,7 @@ def _divisors(number: int) -> list[int]:
 
 def _options(old: Job, new: Job) -> str:
     spelt = {
+        "buckets": "--config ddp",
         "is_sharded": "--config fsdp" if new.is_sharded else "--trainer.strategy auto",
         "shard_size": "--trainer.strategy.shard_size null",
         "syncs_micro_batches": "--trainer.strategy.sync_micro_batches true",
@@ -109,4 +124,6 @@ def _options(old: Job, new: Job) -> str:
         "has_ema": "--ema null",
         "weights": "--model.lora.rank 32",
     }
-    return " ".join(option for name, option in spelt.items() if getattr(old, name) != getattr(new, name))
+    changed = {name for name in spelt if getattr(old, name) != getattr(new, name)}
+    changed |= {"context"} if old.splits_over_all and new.context != new.gpus else set()
+    return " ".join(option for name, option in spelt.items() if name in changed)
