@@ -17,7 +17,8 @@ MAX_JSON_CAPTION_BYTES = 1 << 20
 
 # Keys of the JSON captions that Cosmos 3 trains on. Other annotations often have the second kind too.
 _TELLING_KEYS = {"subjects", "background_setting", "aesthetics", "cinematography", "style_medium", "temporal_caption"}
-_STRUCTURED_KEYS = _TELLING_KEYS | {"lighting", "context", "actions", "segments", "aspect_ratio", "duration", "fps"}
+_STRUCTURED_KEYS = _TELLING_KEYS | {"lighting", "context", "actions", "segments"}
+_STRUCTURED_KEYS |= {"resolution", "aspect_ratio", "duration", "fps"}
 
 Warn = Callable[[str], None]  # takes what the user should know about a file that was read all the same
 
@@ -91,23 +92,36 @@ def _json_caption(content: Any, column: str | None, warn: Warn) -> str:
     """Keys may sit one level down, under a captioner's name."""
     record: dict[str, Any] = {}
     wanted = [column_name(column)] if column else [*names.CAPTION_COLUMNS, *names.CAPTION_LENGTHS]
-    if not column and (whole := _structured(content)) and set(wanted).isdisjoint(map(column_name, content)):
-        content = whole
+    if whole := None if column else _structured(content):  # a `description` of its lighting is no caption
+        content = {key: value for key, value in content.items() if key not in _STRUCTURED_KEYS}
     for key, value in content.items() if isinstance(content, dict) else [("caption", content)]:
         value = (column_name(key) in wanted and _structured(value)) or value
         inner = {f"{key}.{name}": item for name, item in value.items()} if isinstance(value, dict) else {key: value}
         record |= {column_name(name): item for name, item in inner.items() if _is_text(item)}
     keys = [key for name in wanted for key in record if f".{key}".endswith(f".{name}")]
+    if whole:
+        if keys := [key for key in keys if any(record[key])]:
+            warn(f"the caption is taken from `{keys[0]}`, not from Cosmos 3's keys; remove it to use the whole object")
+        else:
+            record, keys = {"caption": whole}, ["caption"]
     if not keys:
         raise UnreadableFile(no_caption_column(list(record or (content if isinstance(content, dict) else ())), column))
     return first_caption(record, keys, warn)
 
 
 def _structured(value: Any) -> str | None:
-    """An object with two of Cosmos 3's keys, one of them telling, is one caption as it is."""
+    """An object with words under a telling key, and with another of Cosmos 3's or no other, is one caption."""
     keys = _STRUCTURED_KEYS.intersection(value) if isinstance(value, dict) else set()
-    is_structured = len(keys) > 1 and keys & _TELLING_KEYS
+    is_structured = any(_has_words(value[key]) for key in keys & _TELLING_KEYS) and len(keys) >= min(2, len(value))
     return json.dumps(value, ensure_ascii=False) if is_structured else None
+
+
+def _has_words(value: Any) -> bool:
+    """In scraped footage, `aesthetics` is a score."""
+    waiting = [value]
+    for each in waiting:
+        waiting += each.values() if isinstance(each, dict) else each if isinstance(each, list) else ()
+    return any(isinstance(each, str) and any(map(str.isalpha, each)) for each in waiting)
 
 
 def _is_text(value: Any) -> bool:

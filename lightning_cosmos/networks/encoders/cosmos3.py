@@ -1,6 +1,7 @@
 """The text of Cosmos 3."""
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ _START_OF_VIDEO = "<|vision_start|>"
 _SYSTEM = "You are a helpful assistant who will generate {} from a give prompt."  # as the model knows it
 _SYSTEM_LINES = {is_image: f"{_SYSTEM.format('images' if is_image else 'videos')}\n" for is_image in (True, False)}
 _FEWEST_ROWS, _ROW_STEP = 128, 512
+_LIKE_JSON = re.compile(r"""\s*(```\w*\s*)?\{\s*["'“]""")  # also in a chat model's fence, or with other quotes
 
 
 @dataclass(kw_only=True)
@@ -43,7 +45,7 @@ class Cosmos3TextEncoder(PretrainedEncoder, TextEncoder):
         super().__post_init__()
         require(self.max_length > 2, f"Cosmos3TextEncoder: max_length is {self.max_length}; use 3 or more.")
         self._empty: Tensor | None = None
-        self._has_warned = False
+        self._warned_of: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_empty": None, "cached": None}
@@ -89,13 +91,19 @@ class Cosmos3TextEncoder(PretrainedEncoder, TextEncoder):
     def _ids(self, caption: str) -> list[int]:
         system = next((line for line in _SYSTEM_LINES.values() if self.system_prompt and caption.startswith(line)), "")
         turns = [{"role": "system", "content": system.strip()}] if system else []
-        turns.append({"role": "user", "content": caption.removeprefix(system)})
+        turns.append({"role": "user", "content": (caption := caption.removeprefix(system))})
+        if _LIKE_JSON.match(caption) and _as_json(caption) is None:
+            self._warn_once("a caption is not valid JSON, so it is read as prose; correct it and its like", caption)
         options = {"add_generation_prompt": True, "add_vision_id": False, "return_dict": True}
         ids, room = self._tokenizer.apply_chat_template(turns, **options)["input_ids"], self.max_length - 2
-        if len(ids) > room and not self._has_warned:
-            log.warning(f"a caption of {len(ids)} tokens is cut to {room}, and others may be: {caption[:60]}...")
-            self._has_warned = True
+        if len(ids) > room:
+            self._warn_once(f"a caption is cut to {room} tokens, and others may be", caption)
         return [*ids[:room], *self._ending]
+
+    def _warn_once(self, problem: str, caption: str) -> None:
+        if problem not in self._warned_of:
+            self._warned_of.add(problem)
+            log.warning(f"{problem}: {caption[:60]!r}...")
 
     @torch.no_grad()
     def _run(self, captions: Sequence[str], device: torch.device) -> tuple[Tensor, list[int]]:

@@ -186,12 +186,17 @@ def test_a_structured_caption_is_taken_whole_unless_it_names_a_caption(tmp_path,
         (structured, None, whole),
         ({"id": 7, "caption": structured}, None, whole),
         ({"caption": "short", "mine": structured}, "mine", whole),
-        (structured | {"caption": "short"}, None, "short"),
+        ({"temporal_caption": "It rains."}, None, '{"temporal_caption": "It rains."}'),
+        ({"aesthetics": 5.2, "fps": 30, "qwen": {"long": "A robot walks."}}, None, "A robot walks."),
         (structured, "lighting.description", "dim"),
     ]:
         file.write_text(json.dumps(content, indent=2))
         assert read_caption(file, print, column) == expected
     assert read("metadata.jsonl", json.dumps({"file_name": "a.mp4", "text": structured})) == [("a.mp4", whole)]
-    file.write_text(json.dumps({"actions": [[0.1]], "fps": 10, "duration": 3}))  # a robot's log
-    with pytest.raises(UnreadableFile, match="--data.caption_column"):
-        read_caption(file, print)
+    for named in ({"caption": "short"}, {"qwen": {"long": "short"}}):
+        file.write_text(json.dumps(structured | named))
+        assert read_caption(file, (said := []).append) == "short" and "not from Cosmos 3's keys" in said[0]
+    for no_caption in ({"actions": [[0.1]], "duration": 3}, {"aesthetics": 5.2}, {"aesthetics": {"score": "5.2"}}):
+        file.write_text(json.dumps(no_caption | {"fps": 10}))
+        with pytest.raises(UnreadableFile, match="--data.caption_column"):
+            read_caption(file, print)
