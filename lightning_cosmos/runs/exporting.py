@@ -144,8 +144,8 @@ def _write(
         target = storage.join(stage, file) if file else stage
         if changes:
             lora_files.write_lora(changes, layout, target, dtype, **notes)
-        elif base:
-            base.write_copy(cast(whole), weights.net.config, weights.net.prediction, weights.system_prompt, target)
+        elif base and isinstance(net := weights.net, Cosmos3DiT):
+            base.write_copy(whole, net.config, net.prediction, weights.system_prompt, target, dtype)
         else:
             weights.net.write_weights(cast(whole), layout, target)
         if is_policy and of_policy:

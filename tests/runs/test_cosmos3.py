@@ -139,6 +139,25 @@ def test_diffusers_gives_a_trained_runs_pixels_and_the_rest_is_untouched(run, ba
     assert index["metadata"]["total_size"] == sum(tensor.nbytes for tensor in after.values())
 
 
+def test_a_smaller_dtype_rounds_only_what_was_trained(lora_run, nano, tmp_path):
+    export_run(lora_run, tmp_path, dtype="bfloat16")
+    before, after = stored(nano), stored(tmp_path)
+    trained = {name for name in before if "add_" in name}
+    assert {after.pop(name).dtype for name in trained} == {torch.bfloat16}
+    assert_close(after, {name: before[name] for name in before.keys() - trained}, atol=0, rtol=0)
+
+
+def test_diffusers_loads_the_adapters_at_their_strength(lora_run, nano, tmp_path):
+    transformer = opened(nano).transformer
+    transformer.load_lora_adapter(export_run(lora_run, tmp_path / "adapters.safetensors"))
+    export_run(lora_run, tmp_path / "merged")
+    before, after = stored(nano), stored(tmp_path / "merged")
+    for name in (name for name in before if "add_" in name):
+        layer = transformer.get_submodule(name.removesuffix(".weight"))
+        assert_close(layer.get_delta_weight(*layer.active_adapters), after[name] - before[name], atol=1e-6, rtol=0)
+        assert (after[name] - before[name]).abs().max() > 1e-4
+
+
 def test_the_sample_command_words_its_prompts_for_the_size_and_the_rate(lora_run, tmp_path):
     pipe = opened(export_run(lora_run, tmp_path / "model"))
     for name, arguments in {

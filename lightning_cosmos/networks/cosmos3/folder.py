@@ -64,8 +64,9 @@ class BaseFolder:
         prediction: str,
         system_prompt: bool | None,
         place: str,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
-        """Files in which nothing changes are copied as they are."""
+        """Files in which nothing changes are copied as they are. Only tensors that have changed are cast to `dtype`."""
         stored = {shard: weight_files.read_weights(shard)[0] for shard in self.shards}
         known = {name for tensors in stored.values() for name in tensors}
         require(
@@ -77,6 +78,7 @@ class BaseFolder:
         for shard, tensors in stored.items():
             changed = {k: weights[k] for k, old in tensors.items() if k in weights and not _equal(weights[k], old)}
             if changed := changed | (new if shard == last else {}):
+                changed = {name: tensor.to(dtype, copy=True) for name, tensor in changed.items()}
                 weight_files.write_safetensors(tensors | changed, storage.join(place, self._name(shard)))
                 growth += sum(t.nbytes - (tensors[k].nbytes if k in tensors else 0) for k, t in changed.items())
                 rewritten.add(shard)
