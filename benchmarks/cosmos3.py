@@ -6,6 +6,8 @@ Captions have 1,024 tokens. The `live` cases write Edge's two towers to a tempor
 """
 
 import argparse
+import atexit
+import functools
 import sys
 import tempfile
 from collections.abc import Callable
@@ -37,20 +39,26 @@ def ours(case: tuple, options: dict[str, Any], *, nano: bool = False, live: bool
     settings |= {"data.batch_size": batch, "trainer.accumulate_grad_batches": samples // batch}
     settings |= {"validation": None, "preview": None, "data.num_workers": 2 if live else 12}
     text = (TEXT_TOKENS, Cosmos3DiT(**architecture, meta_init=True).text_width)
-    with tempfile.TemporaryDirectory() as folder:
-        if live:
-            in_own_process(_write_edge, folder)
-            settings |= {"model.pretrained": folder, "model.text_encoder.max_length": TEXT_TOKENS}
-            settings, text = settings | {"data.live_text": True}, (1, 1)
-        else:
-            net = {
-                "class_path": "lightning_cosmos.networks.Cosmos3DiT",
-                "init_args": architecture | {"meta_init": True},
-            }
-            settings |= {"model.pretrained": None, "model.net": net}
-        config = "cosmos3_nano_lora" if nano else "cosmos3_edge"
-        workload = Workload(config, latent_shape(*size), settings, text, caption="x" * TEXT_TOKENS)
-        return time_fit(workload, options, window=2, windows=3 if HAS_GPU else 1)
+    if live:
+        settings |= {"model.pretrained": _edge_folder(), "model.text_encoder.max_length": TEXT_TOKENS}
+        settings, text = settings | {"data.live_text": True}, (1, 1)
+    else:
+        net = {"class_path": "lightning_cosmos.networks.Cosmos3DiT", "init_args": architecture | {"meta_init": True}}
+        settings |= {"model.pretrained": None, "model.net": net}
+    config = "cosmos3_nano_lora" if nano else "cosmos3_edge"
+    workload = Workload(config, latent_shape(*size), settings, text, caption="x" * TEXT_TOKENS)
+    # The loader gets 24 micro-batches ahead while the blocks compile, which would hide a slow cache from a short run.
+    window = 5 if case is SMALL and HAS_GPU and not live else 2
+    return time_fit(workload, options, window, windows=3 if HAS_GPU else 1)
+
+
+@functools.cache
+def _edge_folder() -> str:
+    """Written once for all cases, and removed at exit."""
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    in_own_process(_write_edge, folder.name)
+    return folder.name
 
 
 def _write_edge(folder: str) -> None:
@@ -82,6 +90,7 @@ CASES: dict[str, Callable[[], Result]] = {
     "480-diffusers": lambda: peer(LARGE),
     "480-diffusers-recomputed": lambda: peer(LARGE, checkpointing=True),
     "480-live": lambda: ours(LARGE, {}, live=True),
+    "480-live-fp8": lambda: ours(LARGE, FP8, live=True),
     "480-cached": lambda: ours(LARGE, {}),
     "480-cached-fp8": lambda: ours(LARGE, FP8),
     "edge-lora-16-gb": lambda: ours(ONE_CLIP, LORA | CARD_16),
@@ -92,12 +101,14 @@ CASES: dict[str, Callable[[], Result]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"by default all of: {', '.join(CASES)}")
-    results = {}
-    for name in parser.parse_args().cases or CASES:
+    results, names = {}, parser.parse_args().cases or list(CASES)
+    if unknown := set(names) - set(CASES):
+        parser.error(f"there is no case {min(unknown)}; --help lists them")
+    for name in names:
         try:
             results[name] = CASES[name]()
-        except RuntimeError as error:  # out of memory, say; the other cases still count
-            print(f"{name} failed: {str(error)[:200]}")
+        except Exception as error:  # out of memory, say; the other cases still count
+            print(f"{name} failed: {type(error).__name__}: {str(error)[:600]}", flush=True)
         else:
             print(name, results[name], file=sys.stderr)
     print(machine())

@@ -28,7 +28,8 @@ def attend_jointly_torch(q: Tensor, k: Tensor, v: Tensor, text_k: Tensor, text_v
     # With a mask, not all of torch's fused kernels share heads, and its plain one would keep every score.
     k, v = (torch.cat(pair, 1).repeat_interleave(q.shape[2] // k.shape[2], 2) for pair in ((k, text_k), (v, text_v)))
     is_real = torch.arange(k.shape[1], device=q.device) < k.shape[1] - text_k.shape[1] + lengths[:, None, None, None]
-    return F.scaled_dot_product_attention(*(each.transpose(1, 2) for each in (q, k, v)), is_real).transpose(1, 2)
+    q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, is_real).transpose(1, 2)
 
 
 def attend_jointly(q: Tensor, k: Tensor, v: Tensor, text_k: Tensor, text_v: Tensor, lengths: Tensor) -> Tensor:
@@ -67,8 +68,8 @@ def _largest_error(device: torch.device, dtype: torch.dtype, head_dim: int) -> f
         )
         lengths, results = torch.tensor([70, 9], device=device, dtype=torch.int32), []
         for attention, precision in ((FusedJointAttention.apply, dtype), (attend_jointly_torch, torch.float32)):
-            leaves = [each.detach().to(precision).requires_grad_() for each in inputs]
-            out = attention(*leaves, text_v.to(precision), lengths)
+            q, k, v, text_k = leaves = [each.detach().to(precision).requires_grad_() for each in inputs]
+            out = attention(q, k, v, text_k, text_v.to(precision), lengths)
             results.append([out, *torch.autograd.grad(out, leaves, d_out.to(precision))])
         return torch.stack([(a - b).norm() / b.norm() for a, b in zip(*results, strict=True)]).max().item()
 

@@ -7,9 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_cosmos.kernels.dispatch import wide
-from lightning_cosmos.kernels.head_norm import rotate
-from lightning_cosmos.networks.cosmos3.layers import activate, normalises_text_keys, rms_norm
+from lightning_cosmos.networks.cosmos3.layers import activate, normalises_text_keys
 from lightning_cosmos.networks.cosmos3.positions import text_rope
 
 EMBEDDING = "embed_tokens.weight"
@@ -44,20 +42,20 @@ class TextTower(torch.nn.Module):
         A token sees only those before it, so any padding at the end changes nothing.
         """
         config, x = self.config, F.embedding(ids_BL, self.embedding)
-        rope, count = text_rope(ids_BL.shape[1], config, x.device), config["num_hidden_layers"]
+        rope, count = text_rope(ids_BL.shape[1], config, x.device).to(x.dtype), config["num_hidden_layers"]
         read = x.new_empty(*ids_BL.shape, count, 2, config["num_key_value_heads"], config["head_dim"])
         for index in range(count):
             h = self._norm(x, index, "input_layernorm")
             q, k, v = (self._heads(h, index, part) for part in "qkv")
-            q, rotated = (rotate(wide(each), rope).to(x.dtype) for each in (q, k))
+            q, rotated = _rotated(q, rope), _rotated(k, rope)
             read[:, :, index, 0], read[:, :, index, 1] = k if normalises_text_keys(config) else rotated, v
             if index < count - 1:  # the rest of the last layer only serves to write text
                 x = self._rest_of_layer(x, index, q, rotated, v)
         return read.flatten(2)
 
     def _rest_of_layer(self, x: Tensor, index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        heads = (each.transpose(1, 2) for each in (q, k, v))
-        attended = F.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
+        q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         x = x + self._linear(attended.transpose(1, 2).flatten(2), index, "self_attn/to_out")
         h = self._norm(x, index, "post_attention_layernorm")
         gate = self._linear(h, index, "mlp/gate_proj") if self.config["hidden_act"] == "silu" else None
@@ -72,4 +70,13 @@ class TextTower(torch.nn.Module):
         return F.linear(x, self.get_buffer(f"layers/{index}/{name}"))
 
     def _norm(self, x: Tensor, index: int, name: str) -> Tensor:
-        return rms_norm(x, self.get_buffer(f"layers/{index}/{name}"), self.config["rms_norm_eps"])
+        return F.rms_norm(x, x.shape[-1:], self.get_buffer(f"layers/{index}/{name}"), self.config["rms_norm_eps"])
+
+
+def _rotated(x_BLHE: Tensor, rope: Tensor) -> Tensor:
+    """In the tower's precision, as in diffusers, and in few passes over memory: the tower is not compiled."""
+    (cos, sin), halves = rope.chunk(2, dim=1), x_BLHE.unflatten(-1, (2, -1))
+    rotated = halves * cos[:, None]
+    rotated[..., 0, :].addcmul_(halves[..., 1, :], sin, value=-1)
+    rotated[..., 1, :].addcmul_(halves[..., 0, :], sin)
+    return rotated.flatten(-2)
