@@ -182,6 +182,7 @@ def test_a_cached_run_never_loads_the_tower_and_has_the_same_losses(
     assert (tmp_path / "run/samples/iter_000000004.gif").exists() and "steers away from no text" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_cache_of_latents_alone_has_the_same_losses(nano, footage, lora_run, tmp_path, capsys):
     cached = options(nano, footage, "cosmos3_nano_lora", data={"cache": tmp_path / "cache"})
     cosmos("prepare", *cached, "--data.live_text=true")
@@ -213,6 +214,7 @@ def test_dropout_gives_the_empty_caption_and_its_positions(nano):
     assert_close(seen[2][0], expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_evaluate_scores_a_run_its_export_and_its_base(lora_run, footage, tmp_path, capsys):
     adapters = export_run(lora_run, tmp_path / "adapters.safetensors")
     assert "transformer.layers.0.self_attn.add_q_proj.lora_A.weight" in load_file(adapters)
