@@ -16,7 +16,7 @@ def main(argv: list[str]) -> None:
         choices=("diffusers", "lora", "nvidia", "comfyui", "kohya"),
         help="the whole network with any adapters merged: diffusers (a folder, the default) or nvidia (.pt); or the "
         "adapters alone (.safetensors): lora (in diffusers' names), comfyui or kohya. A policy's default is nvidia, "
-        "with all that acting needs",
+        "or diffusers for Cosmos 3, with all that acting needs",
     )
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="by default float32")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")

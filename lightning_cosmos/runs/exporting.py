@@ -11,7 +11,9 @@ from lightning_cosmos.checkpoints.io import open_weights
 from lightning_cosmos.errors import listed, log, require
 from lightning_cosmos.modules.policy.description import POLICY_KEY
 from lightning_cosmos.modules.policy.files import MODEL_FILE, prefix_beside
+from lightning_cosmos.modules.start_weights import stored_parts
 from lightning_cosmos.networks import Cosmos3DiT, lora_files
+from lightning_cosmos.networks.cosmos3.files import PIPELINE_FILE
 from lightning_cosmos.networks.cosmos3.folder import BaseFolder
 from lightning_cosmos.networks.sources import WEIGHT_FILES
 from lightning_cosmos.networks.weight_files import DIFFUSERS_STEM, EXTRA_FILE, LORA_FILE, write_safetensors
@@ -20,6 +22,7 @@ from lightning_cosmos.runs.export_weights import ExportWeights
 from lightning_cosmos.runs.loading import is_a_model
 from lightning_cosmos.runs.policy_exports import POLICY_FILES, write_policy_files
 from lightning_cosmos.runs.staging import staged
+from lightning_cosmos.storage.recipes import class_path
 
 Format = Literal["diffusers", "lora", "nvidia", "comfyui", "kohya"]
 Precision = Literal["float32", "bfloat16", "float16"]
@@ -45,7 +48,8 @@ def export_run(
     Args:
         run: A run folder, a checkpoint, or a model's weights.
         out: A folder, or for any format but `diffusers` also a file.
-        format: By default `lora` for a `.safetensors` file, `nvidia` for a `.pt` or a policy, else `diffusers`.
+        format: By default `lora` for a `.safetensors` file, `nvidia` for a `.pt` or a robot's model other than
+            Cosmos 3, else `diffusers`.
         dtype: The precision of the stored weights.
         ema: Use the EMA weights, if there are any.
         pretrained: Where the base model is now, if it has moved.
@@ -58,8 +62,7 @@ def export_run(
     require(not place.endswith((".ckpt", ".bin")), f"Cannot export to {out}. Give a folder, a .pt or a .safetensors.")
     files = [storage.normalize(file) for file, _ in lora_files.strengths(lora)]
     checkpoint = {} if is_a_model(run) else open_weights(run)
-    is_policy = POLICY_KEY in checkpoint
-    usual = "nvidia" if is_policy else "diffusers"
+    usual = _policy_format(checkpoint) or "diffusers"
     implied = next((name for name, (endings, _) in _FILES.items() if place.endswith(endings)), usual)
     layout = format or implied
     if layout in _FILES and not place.endswith(_FILES[layout][0]):
@@ -68,7 +71,7 @@ def export_run(
     taken = storage.exists(place if layout in _FILES else storage.join(place, "config.json"))
     problem = "exists" if layout in _FILES else "has a config.json"
     require(overwrite or not taken, f"{place} {problem} already. Choose another place, or add --overwrite.")
-    for name in POLICY_FILES if is_policy and layout == "nvidia" and not overwrite else ():
+    for name in POLICY_FILES if layout == usual == "nvidia" and not overwrite else ():
         beside = storage.join(storage.parent(place), prefix_beside(storage.name(place)) + name)
         require(not storage.exists(beside), f"{beside} exists already. Choose another place, or add --overwrite.")
 
@@ -89,6 +92,14 @@ def export_run(
     _write(weights, lora, checkpoint, place, layout, getattr(torch, dtype), pretrained, base)
     _warn_of_gaps(weights, layout)
     return place
+
+
+def _policy_format(checkpoint: dict[str, Any]) -> str | None:
+    """For a robot's model, the format that has the robot's description beside the weights."""
+    if POLICY_KEY not in checkpoint:
+        return None
+    is_cosmos3 = (stored_parts(checkpoint)["net"] or {}).get("class_path") == class_path(Cosmos3DiT)
+    return "diffusers" if is_cosmos3 else "nvidia"
 
 
 def _check_place(base: BaseFolder, source: str | None, place: str, overwrite: bool) -> None:
@@ -127,8 +138,9 @@ def _write(
     folder, file = (storage.parent(place), storage.name(place)) if layout in _FILES else (place, "")
     marker, extra = (file, f"{file}.{EXTRA_FILE}") if file else (base.marker if base else "config.json", EXTRA_FILE)
     copied = base.names() if base else set()
-    is_policy = POLICY_KEY in checkpoint
-    of_policy = [prefix_beside(file) + name for name in POLICY_FILES if layout == "nvidia"]
+    policy_format, prefix = _policy_format(checkpoint), prefix_beside(file) if file else ""
+    may_be_policy = layout == "nvidia" or (not file and isinstance(weights.net, Cosmos3DiT))
+    of_policy = [prefix + name for name in POLICY_FILES if may_be_policy]
 
     def is_earlier(name: str) -> bool:
         is_shard = not file and name.startswith(DIFFUSERS_STEM)
@@ -146,12 +158,15 @@ def _write(
             lora_files.write_lora(changes, layout, target, dtype, **notes)
         elif base and isinstance(net := weights.net, Cosmos3DiT):
             base.write_copy(whole, net.config, net.prediction, weights.system_prompt, target, dtype)
+            for name in copied.intersection(of_policy):  # they describe the base, not these weights
+                storage.remove(storage.join(stage, name))
         else:
             weights.net.write_weights(cast(whole), layout, target)
-        if is_policy and of_policy:
-            write_policy_files(checkpoint, storage.join(stage, prefix_beside(file)), pretrained)
-    if is_policy and not of_policy:
-        log.warning(f"the {layout} format has a policy's weights alone. For load_policy, use --format nvidia.")
+        if layout == policy_format:
+            pipeline = weights.pipeline if PIPELINE_FILE in copied else None
+            write_policy_files(checkpoint, storage.join(stage, prefix), pretrained, pipeline)
+    if policy_format not in (None, layout):
+        log.warning(f"the {layout} format has a policy's weights alone. For load_policy, use --format {policy_format}.")
     if left:
         beside = storage.redact(storage.join(folder, extra))
         log.warning(f"the {layout} format has no place for {listed(left)}. They are in {beside}.")

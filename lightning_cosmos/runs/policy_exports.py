@@ -10,8 +10,15 @@ from lightning_cosmos.errors import listed, require
 from lightning_cosmos.modules import ActionModule, PolicyModule
 from lightning_cosmos.modules.base import CLASS_KEY, UNDESCRIBED_KEY
 from lightning_cosmos.modules.policy.description import POLICY_KEY
-from lightning_cosmos.modules.policy.files import EMBEDDINGS_FILE, SETTINGS_FILE, STATISTICS_FILE, PolicyFiles
-from lightning_cosmos.networks.sources import locate
+from lightning_cosmos.modules.policy.files import (
+    EMBEDDINGS_FILE,
+    OWN_FOLDER,
+    SETTINGS_FILE,
+    STATISTICS_FILE,
+    PolicyFiles,
+    encoders_in,
+)
+from lightning_cosmos.networks.sources import locate, portable
 from lightning_cosmos.networks.weight_files import EXPORT_VERSION, EXTRA_FILE, read_weights
 from lightning_cosmos.parallel import sharding
 from lightning_cosmos.runs.loading import TRAINING_ONLY, move_encoders, rebuilt, stored_class
@@ -20,11 +27,15 @@ POLICY_FILES = (STATISTICS_FILE, EMBEDDINGS_FILE, SETTINGS_FILE)
 _OF_THE_START = ("_", "pretrained", "init_from", "lora")  # the exported weights have all that in them
 
 
-def write_policy_files(checkpoint: dict[str, Any], start: str, base: storage.Location | None) -> None:
-    """`start` is what their paths begin with."""
+def write_policy_files(
+    checkpoint: dict[str, Any], start: str, base: storage.Location | None, copied: str | None
+) -> None:
+    """`start` is what their paths begin with. `copied` is the pipeline whose encoders the export holds, if any."""
     policy, stored = checkpoint[POLICY_KEY], checkpoint["hyper_parameters"]
     robot = dict(policy["robot"])
     move_encoders(stored, checkpoint, base)
+    for encoder in encoders_in(stored):
+        encoder["source"] = OWN_FOLDER if portable(encoder["source"]) == portable(copied) else encoder["source"]
     storage.write_bytes(start + STATISTICS_FILE, json.dumps(robot.pop("statistics"), indent=1).encode())
     write_task_embeddings(policy["embeddings"], policy["text_length"], start + EMBEDDINGS_FILE)
     settings = {
@@ -43,9 +54,8 @@ def module_from_files(source: str, files: PolicyFiles, base: storage.Location | 
         stored_class(files.module_class, ActionModule if files.mode else PolicyModule),
         dict(files.arguments),
     )
-    for name in ("tokenizer", "text_encoder") if base else ():
-        if (settings := (arguments.get(name) or {}).get("init_args", {})).get("source"):
-            settings["source"] = os.fspath(base or "")
+    for encoder in encoders_in(arguments) if base else ():
+        encoder["source"] = os.fspath(base or "")
     if files.is_nvidias:  # its sizes are known only from its weights
         return rebuilt(kind, {**arguments, "pretrained": source}, (), given, is_stand_in=False).eval()
     module = rebuilt(kind, arguments, files.undescribed, given, is_stand_in=not files.module_class)

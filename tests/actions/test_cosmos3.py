@@ -1,6 +1,7 @@
 """Cosmos 3's three modes: the losses, gradients and samples of diffusers' model and pipeline, and whole runs."""
 
 import json
+import shutil
 
 import json_numpy
 import numpy as np
@@ -18,7 +19,7 @@ from lightning_cosmos.modules.actions.action_frames import ActionFrames
 from lightning_cosmos.networks import Cosmos3DiT, Cosmos3TextEncoder, Wan22Tokenizer
 from lightning_cosmos.robots import Policy, load_policy
 from lightning_cosmos.robots.protocols import Protocols
-from lightning_cosmos.runs import evaluate_runs, load_module, sample_run
+from lightning_cosmos.runs import evaluate_runs, export_run, load_module, sample_run
 from tests import tiny_cosmos3
 from tests.actions import runs
 from tests.commands import column, on_ranks
@@ -125,7 +126,7 @@ def test_the_loss_and_its_gradients_are_those_of_diffusers_network(pipe, base, e
 
 @pytest.mark.parametrize("mode", MODES)
 def test_sampling_gives_the_pipelines_pixels_and_actions(pipe, base, episode, mode):
-    (root, steps), (module, batch) = episode, module_and_batch(base, episode[0], mode, use_state=False)
+    steps, (module, batch) = episode[1], module_and_batch(base, episode[0], mode, use_state=False)
     video, actions, options = batch["video"][:1], batch["actions"][:1], {"task": TASK, "steps": 3}
     if mode == "forward_dynamics":
         last = module.imagine(video[:, :, 0], actions, **options)[0, :, -1]
@@ -186,14 +187,14 @@ def test_two_ranks_equal_one_in_every_mode_and_in_both_forms_of_predict2(base, t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [*MODES, "chunk"])
 def test_every_mode_resumes_exactly(base, trained, tmp_path, mode):
-    for steps in (2, 4):
-        runs.fit(tmp_path, settings_of(mode, base)["changes"] | {"trainer.max_steps": steps}, **OPTIONS)
+    settings = settings_of(mode, base)
+    runs.fit(tmp_path, **settings | {"changes": settings["changes"] | {"trainer.max_steps": 2}})
+    runs.fit(tmp_path, **settings)
     runs.assert_same(tmp_path, trained(mode), ())
 
 
-@pytest.mark.slow
 def test_a_head_without_a_loss_stays_and_the_dynamics_are_scored_and_sampled(base, trained, tmp_path, capsys):
     start = Cosmos3DiT.from_pretrained(base, action_gen=True).state_dict()
     for mode, unused in (("forward_dynamics", "action_proj_out"), ("inverse_dynamics", "proj_out")):
@@ -232,3 +233,18 @@ def test_a_policy_restarts_its_action_layers_and_acts_as_any_other(base, trained
     capsys.readouterr()
     options = ["--episodes", "2", "--max_steps", "5", "--video", str(tmp_path / "out.gif"), "--json"]
     assert main(["rollout", str(run), *options]) == 0 and json.loads(capsys.readouterr().out)["mean_steps"] == 5
+
+
+def test_a_lora_policys_export_needs_neither_its_run_nor_its_base(base, tmp_path):
+    settings = settings_of("policy", shutil.copytree(base, tmp_path / "base"))["changes"]
+    run = runs.fit(tmp_path / "run", settings | {"model.lora.rank": 2, "trainer.max_steps": 2}, **OPTIONS)
+    stored = {name.split(".")[1] for name in load_checkpoint(run)["state_dict"] if "lora_" not in name}
+    assert stored == {"action_proj_in", "action_proj_out", "action_modality_embed"}
+    seen = observation() | {"task": "a task that training never saw"}
+    expected = load_policy(run).predict(seen)["actions"]
+    export_run(run, tmp_path / "export")
+    shutil.rmtree(tmp_path / "base")
+    moved = (tmp_path / "export").rename(tmp_path / "moved")
+    np.testing.assert_allclose(load_policy(moved).predict(seen)["actions"], expected, atol=1e-4)
+    export_run(moved, tmp_path / "weights")
+    assert not (tmp_path / "weights/policy.json").exists()

@@ -99,7 +99,6 @@ def test_nvidias_model_trains_on_and_samples_from_bridge(tmp_path):
     assert inputs.given.tolist() == [[True, False, False, False]]
 
 
-@pytest.mark.slow
 def test_nvidias_model_is_sampled_without_a_run(tmp_path, monkeypatch):
     from lightning_cosmos.modules.actions import bridge
 

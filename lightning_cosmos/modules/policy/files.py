@@ -19,6 +19,7 @@ from lightning_cosmos.storage.reading import decode_text, read_whole
 
 STATISTICS_FILE, EMBEDDINGS_FILE, SETTINGS_FILE = "dataset_statistics.json", "t5_embeddings.pkl", "policy.json"
 MODEL_FILE = "model.pt"
+OWN_FOLDER = "."  # as an encoder's source in an export that holds it, so that the export can be moved
 BASE_MODEL = "nvidia/Cosmos-Predict2-2B-Video2World"  # has the released policies' tokenizer and text encoder
 
 _MAX_JSON_BYTES = 16 << 20
@@ -80,6 +81,12 @@ def prefix_beside(weights_name: str) -> str:
     return "" if weights_name == MODEL_FILE else f"{weights_name.rpartition('.')[0]}_"
 
 
+def encoders_in(arguments: dict[str, Any]) -> list[dict[str, Any]]:
+    """The arguments of those of a module's encoders that are loaded from somewhere."""
+    both = ((arguments.get(name) or {}).get("init_args", {}) for name in ("tokenizer", "text_encoder"))
+    return [settings for settings in both if settings.get("source")]
+
+
 def open_policy(source: str) -> PolicyFiles | None:
     """From a folder, its `.pt`, or a released policy's Hugging Face id. None for anything that is no policy."""
     if (match := _RELEASED_ID.fullmatch(source)) and sources.is_hub_id(source):
@@ -94,10 +101,13 @@ def open_policy(source: str) -> PolicyFiles | None:
         released = [f"{kind}_" for kind in RELEASES if kind in name.lower() or not is_file]
         prefixes = [prefix for prefix in (prefix_beside(name), *released) if prefix + STATISTICS_FILE in present]
         found += [(name, prefix) for prefix in prefixes[:1]]
+    if not found and not is_file and SETTINGS_FILE in present and {"transformer", "config.json"} & set(present):
+        found = [("", "")]  # Cosmos 3's weights are the folder itself
     if not found:
         return None
     require(len(found) == 1, f"{source} holds several policies. Name one: {listed([name for name, _ in found])}.")
-    weights, start = storage.join(folder, found[0][0]), storage.join(folder, prefix := found[0][1])
+    ((name, prefix),) = found
+    weights, start = storage.join(folder, name) if name else folder, storage.join(folder, prefix)
     if prefix + SETTINGS_FILE not in present:
         problem = f"{source} has no {prefix}{SETTINGS_FILE}, so the order of its frames is unknown"
         require(prefix[:-1] in RELEASES, f"{problem}. Restore it, or export the run again.")
@@ -109,6 +119,8 @@ def open_policy(source: str) -> PolicyFiles | None:
         widths = [len(robot.statistics[key]) for key in ("actions_min", "proprio_min")]
         require(widths == [robot.action_width, robot.state_width], f"{start}{STATISTICS_FILE} is another robot's.")
         embeddings = read_task_embeddings(start + EMBEDDINGS_FILE)
+        for encoder in encoders_in(settings["arguments"]):
+            encoder["source"] = folder if encoder["source"] == OWN_FOLDER else encoder["source"]
         module = [settings[key] for key in ("arguments", "class_path", "undescribed")]
         return PolicyFiles(weights, robot, embeddings, *module)._replace(mode=settings.get("mode"))
 
