@@ -36,7 +36,9 @@ def test_every_shipped_config_takes_the_common_options(name, tmp_path):
     common |= {"checkpoint.every_n": 11, "checkpoint.keep": 13, "trainer.accelerator": "cpu"}
     model = read_config(name)[1].get("model", {})
     if "pretrained" in model.get("init_args", model):  # so that nothing is downloaded
-        common |= {"model.net": "lightning_cosmos.networks.CosmosDiT", "model.net.meta_init": True}
+        net = "Cosmos3DiT" if "cosmos3" in name else "CosmosDiT"
+        common |= {"model.net": f"lightning_cosmos.networks.{net}", "model.net.meta_init": True}
+        common |= {"model.net.action_gen": True} if name == "action_cosmos3_edge" else {}
     trainer, _, data = build(["quickstart", name] if name in OVERLAYS else name, common)
     (saver,) = [callback for callback in trainer.callbacks if isinstance(callback, Checkpointer)]
     assert (saver.every_n, saver.keep, data.root, data.batch_size, trainer.max_steps) == (11, 13, "clips", 5, 7)
