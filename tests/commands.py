@@ -150,5 +150,16 @@ def assert_exports_its_average(run):
 def on_ranks(count, function, *args):
     """Call a test module's function in `count` processes under torchrun. Its assertions hold on every rank."""
     call = f"from {function.__module__} import {function.__name__} as f; f(*{[str(arg) for arg in args]!r})"
+    call += "; import time; time.sleep(0.2)"  # gloo's thread aborts if Python exits before it has freed its last tensor
     launch = [f"--nproc-per-node={count}", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--no-python"]
     return run_python("-m", "torch.distributed.run", *launch, sys.executable, "-c", call)
+
+
+def cosmos_on_ranks(count, *commands):
+    """One after another in the same processes, which take longer to start than a small run takes."""
+    return on_ranks(count, run_each, *map(json.dumps, commands))
+
+
+def run_each(*commands):
+    for command in commands:
+        assert main([*json.loads(command), "--traceback"]) == 0

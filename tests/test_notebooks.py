@@ -7,6 +7,7 @@ import sys
 import tempfile
 
 import nbformat
+import pytest
 from jupyter_client import AsyncKernelManager
 from jupyter_client.kernelspec import KernelSpec
 from nbclient import NotebookClient
@@ -14,6 +15,8 @@ from nbformat.v4 import new_code_cell, new_notebook
 from safetensors.torch import load_file
 
 from tests.commands import REPOSITORY, SMALL, column
+
+pytestmark = pytest.mark.slow
 
 NOTEBOOKS = REPOSITORY / "notebooks"
 # The notebooks set the length and the previews themselves.

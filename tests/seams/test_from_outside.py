@@ -16,7 +16,7 @@ from lightning_cosmos.cli.main import main
 from lightning_cosmos.data import StreamDataModule
 from lightning_cosmos.modules import DiffusionModule, load_module
 from lightning_cosmos.networks import LoRA
-from tests.commands import arguments, column, cosmos, on_ranks, options
+from tests.commands import arguments, column, cosmos_on_ranks, on_ranks, options
 from tests.seams import own_condition, own_network, own_source
 
 SOURCE = {"data": "StreamDataModule", "data.source": f"{own_source.__name__}.Fades", "data.source.count": 31}
@@ -56,15 +56,21 @@ def test_it_resumes_exactly_and_reopens(tmp_path, part):
     assert (tmp_path / "resumed/samples/iter_000000008.gif").exists()
 
 
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharded")
+    for runs in ({"unbroken": 8, "resumed": 3}, {"resumed": 8}):
+        cosmos_on_ranks(2, *(command(folder / part / run, part, runs[run], "fsdp") for part in PARTS for run in runs))
+    return folder
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("part", PARTS)
-def test_it_trains_and_resumes_under_fsdp(tmp_path, part):
-    assert main([*command(tmp_path / "single", part, 8), "--traceback"]) == 0
-    for run, steps in (("unbroken", 8), ("resumed", 3), ("resumed", 8)):
-        cosmos(command(tmp_path / run, part, steps, "fsdp"))
-    assert (tmp_path / "resumed/checkpoints/iter_000000008/shard_00001.ckpt").exists()
-    assert_same(tmp_path / "resumed", tmp_path / "unbroken", 0)
-    assert_same(tmp_path / "resumed", tmp_path / "single", 1e-4)
+def test_it_trains_and_resumes_under_fsdp(sharded, tmp_path, part):
+    assert main([*command(tmp_path, part, 8), "--traceback"]) == 0
+    assert (sharded / part / "resumed/checkpoints/iter_000000008/shard_00001.ckpt").exists()
+    assert_same(sharded / part / "resumed", sharded / part / "unbroken", 0)
+    assert_same(sharded / part / "resumed", tmp_path, 1e-4)
 
 
 def test_the_condition_steers_generate_and_the_command(tmp_path, capsys):

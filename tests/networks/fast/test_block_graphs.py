@@ -35,6 +35,7 @@ def runs_under_ddp(folder):
     assert Tape.replays == 8 * 7
 
 
+@pytest.mark.slow
 def test_a_run_under_ddp_is_unchanged(tmp_path):
     on_ranks(2, runs_under_ddp, tmp_path)
     assert_same_run(tmp_path / "graphs", tmp_path / "plain")

@@ -96,7 +96,7 @@ def test_copies_outlive_neither_an_update_nor_a_failed_run(tmp_path, copies):
     assert len(copies) == 6 * BLOCKS
 
 
-@pytest.mark.parametrize("compiled", ["module", "net", "runner", "blocks"])
+@pytest.mark.parametrize("compiled", [pytest.param("module", marks=pytest.mark.slow), "net", "runner", "blocks"])
 def test_compiling_any_part_loses_no_gradient(tmp_path, monkeypatch, compiled):
     def gradients(compiled):
         settings = ACCUMULATING | {"trainer.max_steps": 3, "validation": None, "data.image_fraction": 0}
@@ -151,5 +151,6 @@ def gradients_under_ddp(folder):
     assert len(storages) <= 4  # the gradients never leave the buckets
 
 
+@pytest.mark.slow
 def test_ddp_reduces_the_gradients_that_were_added_in_place(tmp_path):
     on_ranks(2, gradients_under_ddp, tmp_path)
