@@ -157,7 +157,9 @@ def only_parse(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("command", sorted({command for page in PAGES for command in commands(page)}))
-def test_a_command_has_real_flags_and_configs(command, only_parse):
+def test_a_command_has_real_flags_and_configs(command, only_parse, request):
+    if "s3://my-bucket" in command:  # the parser looks for an earlier run there
+        command = command.replace("s3://my-bucket", request.getfixturevalue("bucket"))
     with pytest.raises(Parsed):
         main([*shlex.split(command), "--traceback"])
 
