@@ -128,7 +128,7 @@ class LeRobotReader(Reader):
         likely = [name for name in numeric if "action" in name and not name.startswith("annotation")]
         columns = [f"{name} ({numeric[name]})" for name in dict.fromkeys([*likely, *numeric])]
         self.obstacles.append(
-            f"{NO_ACTION}. Its numeric features, with their widths: {listed(columns, 40)}. "
+            f"{NO_ACTION}. Its numeric features, with their declared widths: {listed(columns, 40)}. "
             f"Choose the actions, such as with --data.actions '[{','.join(likely or ['a', 'b'])}]'"
         )
         return []
