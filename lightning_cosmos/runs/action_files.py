@@ -19,6 +19,8 @@ from lightning_cosmos.storage.reading import decode_text, read_whole
 
 MAX_BYTES = 64 << 20
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|[+-]?(nan|inf)", re.IGNORECASE | re.ASCII)
+_COMMENT = re.compile(r"\s*#(\s|$)")  # a spreadsheet's errors start with # too
+_MISSING = re.compile(r"#\S+[!?]|#+|#?N[/.]?[ADV]|null|none", re.IGNORECASE)
 _FAR_OUTSIDE = 1.0  # times the range in training, beyond its ends
 
 
@@ -68,7 +70,7 @@ def _from_json(content: Any, robot: Robot) -> np.ndarray:
 def _from_table(text: str, width: int) -> np.ndarray:
     """Lines without a number may come first: a title, and the names of the columns."""
     lines = [(n, line) for n, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip(' \t,;"\xa0')]
-    lines = [(number, line) for number, line in lines if not line.lstrip().startswith("#")]
+    lines = [(number, line) for number, line in lines if not _COMMENT.match(line)]
     require(lines, "it is empty; write a row of numbers for each step")
     delimiter = next((mark for mark in ";\t|," if mark in lines[-1][1]), " ")
     rows: list[list[str]] = []
@@ -79,7 +81,7 @@ def _from_table(text: str, width: int) -> np.ndarray:
         while len(cells) > width and not cells[-1]:
             cells.pop()
         odd = [cell for cell in cells if not _NUMBER.fullmatch(cell)]
-        if not rows and len(odd) == len(cells):
+        if not rows and len(odd) == len(cells) and not all(map(_MISSING.fullmatch, cells)):
             continue
         require(not odd, f"line {number} has {''.join(odd[:1])[:40]!r} where a number belongs; correct or remove it")
         problem = f"line {number} has {len(cells)} numbers, and an action has {width}"

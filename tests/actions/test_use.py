@@ -158,6 +158,7 @@ def test_relative_poses_move_the_state_exactly_and_a_short_chunk_ends_at_rest(tm
         ("a.csv", "\ufeffPick up\r\n\r\nx;y;grip;\r\n0,5;-1;1;\r\n0,25;0,125;-1;\r\n;;;\r\n1E-3;0;1;\r\n"),
         ("a.CSV", '"x","y","grip"\n"0.5","\u22121",+1\n .25, 0.125 ,-1\n0.001,0,1.'),
         ("a.txt", "# x y grip\n0.5  -1 1\n0.25 0.125 -1\n1e-3 0 1\n"),
+        ("a.csv", "#x,y,grip\n0.5,-1,1\n# 9,9,9\n0.25,0.125,-1\n1e-3,0,1\n#\n"),
         ("a.json", '{"actions": [[0.5, -1, 1], [0.25, 0.125, -1], [1e-3, 0, 1]]}'),
     ],
 )
@@ -173,6 +174,9 @@ def test_a_file_as_people_save_it_gives_the_same_actions(tmp_path, name, text):
         ("a.csv", "0,0.5,0,1\n", "line 1 has 4 numbers, and an action has 3"),
         ("a.csv", "0.5,0,1\n0.5,,1\n", "line 2 has ''"),
         ("a.csv", "0.5,0,1\nx,y,z\n", "line 2 has 'x'"),
+        ("a.csv", "0.5,0,1\n#DIV/0!,0,1\n0.5,0,1\n", "line 2 has '#DIV/0!'"),
+        ("a.csv", "x,y,z\n#N/A,#N/A,#N/A\n0.5,0,1\n", "line 2 has '#N/A'"),
+        ("a.csv", "NA,NA,NA\n0.5,0,1\n", "line 1 has 'NA'"),
         ("a.csv", "1,234;0;1\n", "decimals or thousands"),
         ("a.csv", "0.5,nan,1\n", "NaN or infinite at step 0"),
         ("a.csv", "x,y,z\n", "1 or more rows"),
