@@ -260,8 +260,8 @@ def test_precomputed_embeddings_need_no_text_encoder(tmp_path, capsys, predict2_
 def test_two_sharded_ranks_equal_one_process_and_export(world, tmp_path, kind, config):
     single = fit(tmp_path / "single", world.flags(kind, "--data.batch_size=2"))
     first, *rest = world.flags(kind, "--trainer.devices=2", f"--trainer.default_root_dir={tmp_path}/sharded")
-    command = ["fit", first, f"--config={config}", *rest]
-    commands.cosmos_on_ranks(2, *([*command, f"--trainer.max_steps={steps}"] for steps in (2, 4)))
+    for steps in (2, 4):
+        commands.cosmos(["fit", first, f"--config={config}", *rest, f"--trainer.max_steps={steps}"])
     assert (tmp_path / "sharded/checkpoints/iter_000000004").is_dir()
     expected = commands.column(single, "train/loss")
     assert len(expected) == 4 and commands.column(tmp_path / "sharded", "train/loss") == pytest.approx(
