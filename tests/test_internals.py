@@ -96,3 +96,10 @@ def test_what_the_fast_path_reads_of_torch(monkeypatch):
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 
     assert cache_dir() == internals.default_compiler_cache()
+
+
+def test_the_quick_walks_find_what_torch_finds():
+    nn = torch.nn
+    net = nn.Sequential(nn.Linear(2, 2, bias=False), nn.ModuleDict({"a": nn.Sequential(nn.LayerNorm(2)), "b": None}))
+    assert set(internals.parts_of(net)) == set(net.modules())
+    assert sorted(map(id, internals.weights_of(net))) == sorted(map(id, net.parameters()))

@@ -77,10 +77,11 @@ class Inference(BatchInputs):
         else:
             branches = (bind(self._denoiser(), each, given_BT, extra) for each in (text, negative.contiguous()))
             net = guided(next(branches), next(branches), guidance)
-        unread = self._unread(int(given_BT.all(0).cumprod(0).sum()), given_BT.shape[1]) if is_stock else 0
         calls, fp8 = steps * (2 if guidance and not twins else 1), settings.dtype == "float8"
         with ExitStack() as stack:
             stack.enter_context(settings.path.lending(network, fp8, settings.compile, calls, self.global_step))
+            # This waits for the GPU, so it comes last: the checks above run while the VAE is still encoding.
+            unread = self._unread(int(given_BT.all(0).cumprod(0).sum()), given_BT.shape[1]) if is_stock else 0
             stack.enter_context(network.taking(Shortcuts(unread, twins)))
             advance = [stack.enter_context(_progress_bar(steps))] if settings.progress else []
 

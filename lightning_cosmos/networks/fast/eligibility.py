@@ -13,11 +13,13 @@ from lightning_cosmos.networks.fast.matrices import StackedBlock
 
 def is_stock(module: nn.Module) -> bool:
     """Whether all inside it is torch's code or ours, with no hook."""
-    return not internals.has_hooks(module) and all(
-        type(part).__module__.startswith(("torch.nn.modules.", "lightning_cosmos."))
-        and isinstance(vars(part).get("forward"), BlockForward | None)
-        for child in module.children()
-        for part in child.modules()
+    parts = internals.parts_of(module)[1:]
+    return (
+        not internals.has_hooks(module)
+        and all(
+            kind.__module__.startswith(("torch.nn.modules.", "lightning_cosmos.")) for kind in set(map(type, parts))
+        )
+        and all(isinstance(vars(part)["forward"], BlockForward) for part in parts if "forward" in vars(part))
     )
 
 

@@ -54,7 +54,8 @@ class SamplingPath:
         """Around a sampler's `calls` of the network, whose weights are those of that optimizer step."""
         blocks = net.stacked_blocks()
         is_plain = not (blocks and is_stock(blocks)) or any(internals.is_compiled(each) for each in (net, *blocks))
-        weights = () if is_plain else [(internals.times_written(each), each.data_ptr()) for each in blocks.parameters()]
+        held = () if is_plain else internals.weights_of(blocks)
+        weights = [(internals.times_written(weight), weight.data_ptr()) for weight in held]
         if not is_plain and (state := (fp8, step, weights)) != self._good_for:
             is_plain = not can_borrow(blocks)
             self._good_for = None if is_plain else state
