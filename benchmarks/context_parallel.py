@@ -39,7 +39,8 @@ def row(name: str) -> str:
     needed = memory(job, card)
     lone = {"ranks": ranks} if ranks > 1 else {}
     measured = time_fit(workload, options | lone, window=2, windows=1)
-    computing = job.batch_size * job.accumulation / measured.samples_per_sec  # only this rank counted its samples
+    # The run divides the sum of all ranks' seconds by their number, and the others added none.
+    computing = ranks * job.batch_size * job.accumulation / measured.samples_per_sec
     expected = seconds(job, card, needed.modes)
     cells = [f"{measured.reserved_gib:.1f}", f"{needed.total / GIB:.1f}", f"{computing:.2f}"]
     cells.append(f"{expected.computing:.2f}" if expected else "")

@@ -6,6 +6,7 @@ python -m benchmarks.first_step
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 
@@ -20,6 +21,7 @@ def first_step(command: list[str], environment: dict[str, str], finish: bool) ->
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment, start_new_session=True) as run:
         assert run.stdout is not None
         for line in run.stdout:
+            print(f"{time.monotonic() - began:6.1f} s  {line}", end="", file=sys.stderr)
             if seconds is None and line.startswith("Iteration "):
                 seconds = time.monotonic() - began
                 if not finish:

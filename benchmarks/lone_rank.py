@@ -9,6 +9,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from lightning_cosmos.cli.main import main
@@ -26,11 +28,17 @@ def _scatter(output: Any, input: Any, *_: Any, **__: Any) -> None:
     output.copy_(input.flatten()[: output.numel()].view_as(output))
 
 
+def _without_reductions(ddp: Any, *args: Any, init: Any = DistributedDataParallel.__init__, **kwargs: Any) -> None:
+    init(ddp, *args, **kwargs)
+    ddp.register_comm_hook(None, noop_hook)  # torch 2.11's fake all-reduce returns nothing that DDP accepts
+
+
 if __name__ == "__main__":
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=int(sys.argv[1]))
     # The fake backend leaves some results unwritten, and arithmetic on garbage draws less power than on real values.
     with (
         patch("lightning.pytorch.trainer.connectors.data_connector._InfiniteBarrier", nullcontext),
+        patch.object(DistributedDataParallel, "__init__", _without_reductions),
         patch.multiple(
             dist,
             new_group=lambda *_, **__: dist.group.WORLD,  # gloo would wait for the others

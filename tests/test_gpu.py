@@ -108,7 +108,7 @@ def test_cuda_graphs_change_nothing_and_need_no_sync(tmp_path, monkeypatch, over
     trainer, model, data = build(["quickstart", *overlays], options(tmp_path / "graphs", changes))
     trainer.callbacks.insert(0, ForbidSync())
     trainer.fit(model, datamodule=data)
-    assert len(replays) == 25 * (1 + 2 * 3)
+    assert len(replays) == 25 * (1 + 2 * 3) + 2 * 4  # each fit ends with a preview, which has graphs of its own
     assert_same_run(tmp_path / "graphs", tmp_path / "plain", 1e-3)
     assert_exports_its_average(tmp_path / "graphs")
 
