@@ -9,11 +9,24 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
+from PIL import Image, ImageSequence
+
 from lightning_cosmos.evaluation.tables import as_text
+from lightning_cosmos.media.writing import write_media
 from lightning_cosmos.robots.pusht import build_pusht
 from lightning_cosmos.runs import evaluate_runs, sample_run
 
 STEPS = 32
+
+
+def add_repeated_frame(gif: Path) -> None:
+    """On the right of the true video and the predicted one."""
+    with Image.open(gif) as image:
+        frames = np.stack([frame.convert("RGB") for frame in ImageSequence.Iterator(image)])
+        fps = 1000 / image.info["duration"]
+    repeated = frames[:1, :, : frames.shape[2] // 2].repeat(len(frames), axis=0)
+    write_media([np.concatenate([frames, repeated], axis=2)], gif, fps)
 
 
 def main() -> None:
@@ -33,6 +46,7 @@ def main() -> None:
     seconds = time.monotonic() - began
     (result,) = results = evaluate_runs(run, samples=arguments.rollouts, rollout_frames=STEPS, features=None)
     sample_run(run, gif, frames=1 + STEPS, zoom=2)
+    add_repeated_frame(gif)
     print(as_text(results))
     print(
         f"\n{result['iteration']} steps in {seconds:.0f} s. Over {STEPS} frames, the PSNR is {result['psnr']:.2f} dB,"

@@ -1,4 +1,4 @@
-# A world model of PushT, from scratch: under 10 minutes on a GPU. `cosmos pusht` builds its data
+# A world model of PushT, from scratch: minutes on a GPU. `cosmos pusht` builds its data
 trainer:
   default_root_dir: runs/action_pusht
   accelerator: gpu
