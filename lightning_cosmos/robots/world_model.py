@@ -62,6 +62,8 @@ class WorldModelEnv(gymnasium.Env):
         (source,) = contenders([run], ema, pretrained)
         problem = f"{storage.redact(source.name)} is no world model that follows actions"
         require(source.mode == FORWARD_DYNAMICS, f"{problem}. Train one with `cosmos fit --config action_quickstart`.")
+        remedy = """Give data_root, on the command line as --env_args '{"data_root": "DIR"}'"""
+        require(data_root or source.config, f"{storage.redact(source.name)} does not say where its data is. {remedy}")
         module: Any = source.open()
         self.module = module.to(place)
         self._episodes = held_out_episodes(source, self.module, data_root)
@@ -92,7 +94,10 @@ class WorldModelEnv(gymnasium.Env):
         return self.step_chunk([action])[0]
 
     def step_chunk(self, actions: Sequence[Any]) -> list[Outcome]:
-        """What `step` returns for each action. It samples once for each of the model's chunks, not for each action."""
+        """As `step` for each action, but it samples once for each of the model's chunks.
+
+        The pictures are those of `step` at a chunk's end. Within it they differ a little, as later actions are known.
+        """
         require(self._pending is not None, "Call reset() before the first step.")
         rows, outcomes = [np.asarray(action, np.float32) for action in actions], list[Outcome]()
         for row in rows:

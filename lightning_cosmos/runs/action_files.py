@@ -98,7 +98,7 @@ def _as_numbers(rows: list[list[str]], width: int) -> np.ndarray:
         not commas or not (may_be_thousands or any("." in cell for cell in cells)),
         f"the comma in {''.join(commas[:1])!r} may mark decimals or thousands; write numbers such as 1234.5",
     )
-    is_numbered = width > 1 and rows[:1] == [list(map(str, range(width)))] and not "".join(cells).isdecimal()
+    is_numbered = width > 1 and rows[:1] == [list(map(str, range(width)))]
     problem = f"its first row, {' '.join(cells[:width])}, may be the columns' numbers, as pandas writes them"
     require(not is_numbered, f"{problem}; remove it or, if it is an action, write 0.0 for its 0")
     return np.array([float(cell.replace(",", ".")) for cell in cells]).reshape(-1, width)

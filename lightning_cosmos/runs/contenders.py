@@ -41,10 +41,7 @@ class Contender:
     folder: str | None = None  # of its run, if that has a config
     config: dict[str, Any] = field(default_factory=dict)
     moved_data: list[str] = field(default_factory=list)  # options that say where the config's data is, seen from here
-
-    @property
-    def data_state(self) -> Mapping[str, Any]:
-        return contracts.trained_on(self.checkpoint)
+    data_state: Mapping[str, Any] = field(default_factory=dict)
 
     def folders(self, option: str) -> list[str]:
         """Those of `data.root` or `data.val_root`."""
@@ -81,7 +78,7 @@ def contenders(places: Sequence[storage.Location], ema: bool, pretrained: storag
 def _contender(source: str, ema: bool, pretrained: storage.Location | None) -> Contender:
     if FOLDER not in storage.list_names(source) and (files := open_policy(source)):
         opened = partial(module_from_files, source, files, pretrained, {})
-        return Contender(source, opened, files.mode or POLICY, "plain", robot=files.robot)
+        return Contender(source, opened, files.mode or POLICY, "plain", robot=files.robot, data_state=files.data_state)
     if loading.is_a_model(source):
         opened, robot = partial(loading.model_from, source, ema, pretrained), released_robot(source)
         return Contender(source, opened, FORWARD_DYNAMICS if robot else None, "plain", robot=robot)
@@ -93,6 +90,7 @@ def _contender(source: str, ema: bool, pretrained: storage.Location | None) -> C
     opened = partial(_trained, checkpoint, is_averaged, pretrained)
     found = Contender(source, opened, mode_of(checkpoint), "ema" if is_averaged else "plain", reader.loaded)
     found.checkpoint, inside = checkpoint, storage.parent(str(reader.loaded))
+    found.data_state = contracts.trained_on(checkpoint)
     found.robot = Robot(**checkpoint[POLICY_KEY]["robot"]) if found.mode else None
     homes = [storage.normalize(source)] + ([storage.parent(inside)] if storage.name(inside) == FOLDER else [])
     for home in homes:

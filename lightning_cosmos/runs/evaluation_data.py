@@ -47,6 +47,7 @@ class EvaluationData:
         given: LightningDataModule | None,
     ) -> None:
         self.runs, self.given = [run for run in runs if run.checkpoint], given
+        self._with_splits = [run for run in runs if run.checkpoint or run.data_state]  # a robot's exports too
         self.typed = {key.removeprefix("--").replace("init_args.", "") for key in overrides}
         for key in self.typed:
             takes = key.partition(".")[0] in ("data", *(["model"] if configs else []))
@@ -97,7 +98,7 @@ class EvaluationData:
         if not isinstance(data, StreamDataModule):
             return []
         unseen = Unseen(data)
-        related = [run for run in self.runs if _may_have_read(run, data) or unseen.are_of(run.data_state)]
+        related = [run for run in self._with_splits if _may_have_read(run, data) or unseen.are_of(run.data_state)]
         if not self._keeps_split and not (related and "data.max_val_files" in self.typed):
             unseen.hold_out_as([run.data_state for run in related])
         data.val_seed = (data.val_seed or 0) if seed is None else seed
@@ -163,7 +164,7 @@ def _data_options(run: Contender | None, typed: set[str]) -> list[str]:
     if robot := run.robot:
         own: dict[str, Any] = {
             "chunk_size": robot.chunk_size,
-            "state": list(robot.state) or None,
+            "state": list(robot.state),
             "actions": robot.action_features or None,
         }
         if run.mode != POLICY or robot.frame_stride > 1 or robot.relative_poses:

@@ -4,7 +4,7 @@ import json
 import os
 from typing import Any
 
-from lightning_cosmos import storage
+from lightning_cosmos import contracts, storage
 from lightning_cosmos.data.episodes.task_embeddings import write_task_embeddings
 from lightning_cosmos.errors import listed, require
 from lightning_cosmos.modules import ActionModule, PolicyModule
@@ -24,6 +24,7 @@ from lightning_cosmos.parallel import sharding
 from lightning_cosmos.runs.loading import TRAINING_ONLY, move_encoders, rebuilt, stored_class
 
 POLICY_FILES = (STATISTICS_FILE, EMBEDDINGS_FILE, SETTINGS_FILE)
+_OF_THE_SPLIT = ("held_out", "contents")
 _OF_THE_START = ("_", "pretrained", "init_from", "lora")  # the exported weights have all that in them
 
 
@@ -45,6 +46,7 @@ def write_policy_files(
         "robot": robot,
         "arguments": {k: v for k, v in stored.items() if k not in TRAINING_ONLY and not k.startswith(_OF_THE_START)},
         "undescribed": checkpoint.get(UNDESCRIBED_KEY, []),
+        "data": {key: value for key, value in contracts.trained_on(checkpoint).items() if key in _OF_THE_SPLIT},
     }
     storage.write_bytes(start + SETTINGS_FILE, json.dumps(settings, indent=1).encode())
 

@@ -248,3 +248,15 @@ def test_a_lora_policys_export_needs_neither_its_run_nor_its_base(base, tmp_path
     np.testing.assert_allclose(load_policy(moved).predict(seen)["actions"], expected, atol=1e-4)
     export_run(moved, tmp_path / "weights")
     assert not (tmp_path / "weights/policy.json").exists()
+
+
+def test_an_export_hands_on_its_domain_and_only_a_policy_its_layers(base, tmp_path):
+    short = {"trainer.max_steps": 1, "validation.every_n": 0, "checkpoint.every_n": 1}
+    chosen = {"model.pretrained": base, "model.domain": "pusht", "model.viewpoint": "wrist_view"}
+    world = export_run(runs.fit(tmp_path / "world", short | chosen, **OPTIONS), tmp_path / "world-export")
+    run = runs.fit(tmp_path / "policy", short | {"model.pretrained": world, "model.mode": "policy"}, **OPTIONS)
+    policy = export_run(run, tmp_path / "policy-export")
+    from_world, from_policy = (Cosmos3ActionModule(pretrained=each, mode="policy") for each in (world, policy))
+    assert from_world.restart_action_layers and not from_policy.restart_action_layers
+    for module in (load_module(run), from_policy):
+        assert (module.domain, module.viewpoint) == (PUSHT, "wrist_view")

@@ -66,6 +66,20 @@ def test_a_video_run_is_a_start_and_its_outputs_stay(tmp_path):
     assert torch.equal(load_module(tmp_path / "run").net(*given, actions=torch.randn(1, 2, 3)), video(*given))
 
 
+def test_training_on_from_a_world_model_keeps_its_form_or_names_what_differs(tmp_path, capsys):
+    first = fit(tmp_path / "first", {"model.action_form": "chunk", "model.normalization": "none"})
+    still = {"model.optimizer.lr": 0, "trainer.max_steps": 1, "validation.every_n": 0}
+    export_run(first, tmp_path / "export", ema=False)
+    second = fit(tmp_path / "second", still | {"model.pretrained": tmp_path / "export"})
+    torch.testing.assert_close(*(load_module(each, ema=False).state_dict() for each in (second, first)))
+    assert "other settings" not in capsys.readouterr().err
+
+    still |= {"model.init_from": first}
+    assert main(arguments(tmp_path / "refused", still)) == 2 and "--model.action_form" in capsys.readouterr().err
+    fit(tmp_path / "third", still | {"model.action_form": "chunk"})
+    assert "normalization was none and is range" in capsys.readouterr().err
+
+
 def test_lora_and_fresh_layers_on_predict2_5_export_in_nvidias_layout_with_their_robot(tmp_path):
     base = tiny_models.write_parts(tmp_path / "base", tiny_models.parts_of("Predict2.5"))
     root = builders.write_lerobot(tmp_path / "data", (9, 10, 9), dtype="image")

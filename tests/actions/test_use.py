@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ from gymnasium.utils.env_checker import check_env
 from PIL import Image
 
 from lightning_cosmos import InputError
+from lightning_cosmos.checkpoints import load_checkpoint
 from lightning_cosmos.cli.main import main
+from lightning_cosmos.contracts import trained_on
 from lightning_cosmos.data.episodes import world
 from lightning_cosmos.data.episodes.frames import stretched
 from lightning_cosmos.data.episodes.poses import relative_actions
@@ -126,6 +129,19 @@ def test_the_environment_is_gymnasiums_and_shows_what_the_model_imagines(env, mo
     assert [each[3] for each in outcomes] == [False] * 38 + [True]
 
 
+def test_an_export_is_scored_and_started_on_what_its_run_held_out(tmp_path):
+    run, export = fit(tmp_path / "run", {"data.state": [], "trainer.max_steps": 1}), tmp_path / "export"
+    export_run(run, export)
+    root = shutil.copytree(run / "play-6", tmp_path / "moved")
+    data = {"data.root": str(root), "data.max_val_samples": 5}
+    own, exported = (evaluate_runs(each, overrides=data, samples=0)[0] for each in (run, export))
+    assert exported["val_loss"] == pytest.approx(own["val_loss"], rel=1e-5)
+    env = WorldModelEnv(export, data_root=root)
+    assert {env.reset(seed=seed)[1]["episode"] for seed in range(6)} == {*trained_on(load_checkpoint(run))["held_out"]}
+    with pytest.raises(InputError, match="--env_args"):
+        WorldModelEnv(export)
+
+
 def test_a_policy_acts_inside_it(run, tmp_path, capsys):
     policy = policies.fit(tmp_path / "policy", {"trainer.max_steps": 1, "validation.every_n": 0})
     capsys.readouterr()
@@ -171,6 +187,7 @@ def test_a_file_as_people_save_it_gives_the_same_actions(tmp_path, name, text):
     "name, text, message",
     [
         ("a.csv", "0,1,2\n0.5,0,1\n", "columns' numbers"),
+        ("a.csv", "0,1,2\n1,0,1\n", "columns' numbers"),
         ("a.csv", "0,0.5,0,1\n", "line 1 has 4 numbers, and an action has 3"),
         ("a.csv", "0.5,0,1\n0.5,,1\n", "line 2 has ''"),
         ("a.csv", "0.5,0,1\nx,y,z\n", "line 2 has 'x'"),

@@ -15,6 +15,7 @@ from lightning_cosmos.modules.actions.action_frames import ActionFrames
 from lightning_cosmos.modules.actions.cosmos3_robots import DOMAINS, Viewpoint, action_caption, canvas_for
 from lightning_cosmos.modules.actions.module import ActionModule
 from lightning_cosmos.modules.inputs import ModelInputs
+from lightning_cosmos.modules.policy.description import warn_of_other_settings
 from lightning_cosmos.modules.policy.files import open_policy
 from lightning_cosmos.networks import Cosmos3DiT
 from lightning_cosmos.networks.cosmos3.files import OF_THE_ACTIONS
@@ -28,6 +29,8 @@ _UNUSED_HEADS = {FORWARD_DYNAMICS: "action_proj_out", INVERSE_DYNAMICS: "proj_ou
 
 class Cosmos3ActionModule(ActionModule):
     """Trains Cosmos 3 on a robot's clips, with a token for each action. It takes `ActionModule`'s arguments too.
+
+    If `pretrained` is an export of this class, `domain`, `viewpoint` and `tier` are by default that model's.
 
     Args:
         mode: `forward_dynamics` predicts the video from its first frame and the actions, `inverse_dynamics` the actions
@@ -81,9 +84,14 @@ class Cosmos3ActionModule(ActionModule):
         super().__init__(objective=objective, pretrained=pretrained, use_tasks=use_tasks, **kwargs)
         require(not getattr(self.text_encoder, "system_prompt", False), "Actions take no system_prompt. Turn it off.")
         self.mode, self.imitates = mode, mode == POLICY
-        self.viewpoint, self.tier, self.use_state, self.execute_steps = viewpoint, tier, use_state, execute_steps
+        files = open_policy(str(pretrained)) if pretrained else None
+        earlier = files.arguments if files else {}
+        warn_of_other_settings(earlier, {"use_state": use_state})
+        domain = earlier.get("domain") if domain is None else domain
+        self.viewpoint, self.tier = viewpoint or earlier.get("viewpoint"), tier or earlier.get("tier")
+        self.use_state, self.execute_steps = use_state, execute_steps
         self.action_weight, self.action_lr_multiplier = action_weight, action_lr_multiplier
-        is_new_policy = mode == POLICY and not (pretrained and open_policy(str(pretrained)))
+        is_new_policy = mode == POLICY and not (files and files.mode == POLICY)
         self.restart_action_layers = is_new_policy if restart_action_layers is None else restart_action_layers
         count = self._sizes["num_embodiment_domains"]
         number = count - 1 if domain is None else DOMAINS.get(domain) if isinstance(domain, str) else domain
@@ -91,6 +99,9 @@ class Cosmos3ActionModule(ActionModule):
         self.domain = int(number or 0)
         if mode in _UNUSED_HEADS:  # weight decay would wear it away, and DDP would wait for its gradients
             self.net.get_submodule(_UNUSED_HEADS[mode]).requires_grad_(False)
+
+    def init_args(self) -> dict[str, Any]:
+        return {**super().init_args(), "domain": self.domain, "viewpoint": self.viewpoint, "tier": self.tier}
 
     @property
     def _sizes(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, Protocol, get_args, runtime_checkable
 
 import torch
@@ -12,10 +12,11 @@ from lightning_cosmos.evaluation.keys import LEAST_RATIO, OTHER_LOSS, OTHER_SAMP
 from lightning_cosmos.modules.actions.bridge import bridge_robot, release_with_actions
 from lightning_cosmos.modules.inference import Precision
 from lightning_cosmos.modules.inputs import ModelInputs
-from lightning_cosmos.modules.policy.description import DescribesRobot
+from lightning_cosmos.modules.policy.description import DescribesRobot, warn_of_other_settings
 from lightning_cosmos.modules.policy.files import PolicyFiles, open_policy
 from lightning_cosmos.modules.policy.frames import Scale
 from lightning_cosmos.modules.policy.tasks import TaskTexts
+from lightning_cosmos.modules.start_weights import stored_parts
 from lightning_cosmos.robot import ACTIONS, FORWARD_DYNAMICS, OTHER_ACTIONS, HasRobot, Robot
 
 Normalization = Literal["range", "quantiles", "none"]
@@ -29,6 +30,11 @@ class SizesActionLayers(Protocol):
     def take_actions(self, numbers: int, frames: int, form: Any) -> None: ...
 
 
+def _action_settings(arguments: Mapping[str, Any]) -> list[Any]:
+    """The inputs and the form of the action layers in a module's stored arguments, or None for each."""
+    return [(arguments.get("net") or {}).get("init_args", {}).get(name) for name in ("action_inputs", "action_form")]
+
+
 class ActionModule(DescribesRobot):
     """Trains a world model: given a frame and some actions, it shows what happens. It takes `DiffusionModule`'s too.
 
@@ -38,7 +44,7 @@ class ActionModule(DescribesRobot):
     Args:
         conditioning: Only its `text_dropout` is used. By default there is none.
         action_form: `frame` gives each latent frame its own actions, as in Predict2.5, and `chunk` gives every frame
-            all of them, as in Predict2. By default that of the start weights, else `frame`.
+            all of them, as in Predict2. By default that of `pretrained`, else `frame`.
         normalization: Scale each dimension's `range`, or that between its 1% and 99% `quantiles`, to [-1, 1]. By
             default `range`, but `none` for `euler` poses, which are then what NVIDIA's models take.
         use_tasks: Give the episode's task as the caption. By default it is empty, as a task gives the actions away.
@@ -69,6 +75,8 @@ class ActionModule(DescribesRobot):
         if files:  # what is not given is as in that model
             kwargs = files.with_parts(kwargs) | {"objective": kwargs.get("objective") or files.part("objective")}
             normalization = normalization or files.arguments.get("normalization")
+            action_form = action_form or _action_settings(files.arguments)[1]
+            warn_of_other_settings(files.arguments, {"use_tasks": use_tasks})
         super().__init__(
             conditioning=conditioning or Conditioning(text_dropout=0.0),
             pretrained=files.weights if files else pretrained,
@@ -125,6 +133,13 @@ class ActionModule(DescribesRobot):
 
     def optional_weights(self, checkpoint: Any) -> set[str]:
         """A video model's run may be the start too."""
+        then, sizes = _action_settings(stored_parts(checkpoint)), getattr(self.net, "config", {})
+        now = [sizes.get("action_inputs"), sizes.get("action_form")]
+        require(
+            not self._is_starting or None in (*then, *now) or then == now,
+            f"The action layers of init_from take {then[0]} numbers for each {then[1]}, and this model's {now[0]} for "
+            f"each {now[1]}. Use its --model.action_form and data, or give its export as --model.pretrained.",
+        )
         new = {f"net.{name}" for name in self._network.added_weights() if name.startswith("action_")}
         return super().optional_weights(checkpoint) | (new if self._is_starting else set())
 

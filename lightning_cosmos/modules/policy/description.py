@@ -23,6 +23,16 @@ def mode_of(checkpoint: Mapping[str, Any]) -> str | None:
     return checkpoint[POLICY_KEY].get("mode") or POLICY if POLICY_KEY in checkpoint else None
 
 
+def _differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    return [f"{name} was {was} and is {now.get(name)}" for name, was in then.items() if was != now.get(name)]
+
+
+def warn_of_other_settings(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Those of `now` that the start weights recorded."""
+    if changes := "; ".join(_differences({name: then[name] for name in now if name in then}, now)):
+        log.warning(f"the start weights trained with other settings: {changes}. To go on from them, set that back.")
+
+
 class DescribesRobot(DiffusionModule):
     mode: str | None = None  # of a model that learns from clips
     keep_statistics: bool
@@ -106,12 +116,13 @@ class DescribesRobot(DiffusionModule):
         if not trains or stored["text_encoder"] == self._text_fingerprint():
             self.texts.learn({**stored["embeddings"], **self.texts.known})
         if self._is_starting and self._robot is not None:
+            warn_of_other_settings(stored["predicted"], self._predicted())
             return self._start_from(robot)
         changes = robot.differences(self._robot) if trains and self._robot else []
         if not trains or not self._robot:
             self.robot, self._is_borrowed = robot, False
         then, now = {"mode": stored.get("mode"), **stored["predicted"]}, {"mode": self.mode, **self._predicted()}
-        changes += [f"{name} was {was} and is {now.get(name)}" for name, was in then.items() if was != now.get(name)]
+        changes += _differences(then, now)
         require(
             not changes or self._is_starting,
             f"The checkpoint is of a {self._noun} with other frames: {'; '.join(changes)}. Set that back, or start a "

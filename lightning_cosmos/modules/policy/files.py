@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lightning.pytorch.cli import instantiate_class
@@ -52,6 +52,7 @@ class PolicyFiles(NamedTuple):
     undescribed: Sequence[str] = ()  # arguments that the checkpoint could not record
     is_nvidias: bool = False
     mode: str | None = None  # of a model that learns from clips
+    data_state: Mapping[str, Any] = {}  # which episodes its run held out
 
     def part(self, name: str) -> Any:
         """That argument as an object, if it is of one of our classes: start weights must not import other code."""
@@ -122,7 +123,8 @@ def open_policy(source: str) -> PolicyFiles | None:
         for encoder in encoders_in(settings["arguments"]):
             encoder["source"] = folder if encoder["source"] == OWN_FOLDER else encoder["source"]
         module = [settings[key] for key in ("arguments", "class_path", "undescribed")]
-        return PolicyFiles(weights, robot, embeddings, *module)._replace(mode=settings.get("mode"))
+        files = PolicyFiles(weights, robot, embeddings, *module)
+        return files._replace(mode=settings.get("mode"), data_state=settings.get("data", {}))
 
 
 def _released(kind: str, weights: str, statistics_file: str, embeddings_file: str) -> PolicyFiles:
