@@ -39,8 +39,8 @@ def test_a_policys_errors_are_those_of_its_predictions(tmp_path):
     expected = {"action_mae": errors.mean(), "action_mse": (errors**2).mean(), "first_action_mae": errors[:, 0].mean()}
     for scores in (result, exported, {name: column(run, f"eval/{name}")[2] for name in expected}):
         assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-4)
-    (alone,) = evaluate_runs(tmp_path / "export", overrides={"data.root": run / "reach-10", "data.max_val_samples": 40})
-    assert (alone["samples"], alone["files"]) == (40, 10)
+    (alone,) = evaluate_runs(tmp_path / "export", overrides={"data.root": run / "reach-10", "data.max_val_samples": 20})
+    assert (alone["samples"], alone["files"]) == (20, 3)  # those that its run held out
     assert (result["samples"], result["files"], result["psnr"]) == (6, 3, None)
     assert other["against"][0]["action_mae"]["low"] is not None and other["options"]["data.height"] == 24
 
