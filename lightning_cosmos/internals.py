@@ -247,7 +247,7 @@ def default_compiler_cache() -> str:
 
 
 def parts_of(module: nn.Module) -> list[nn.Module]:
-    """As `modules()`, in a tenth of the time, which counts when a policy acts. A shared part repeats."""
+    """As `modules()`, in under half the time, which counts when a policy acts. A shared part repeats."""
     parts = [module]
     for part in parts:
         parts += [child for child in part._modules.values() if child is not None]
