@@ -8,13 +8,13 @@ import pickle
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import IO, Any
 
 import torch
 
 from lightning_cosmos import storage
+from lightning_cosmos.checkpoints.checksum import crc_of_blocks, crc_of_file
 from lightning_cosmos.errors import InputError, RunError, brief
 from lightning_cosmos.storage import activity
 from lightning_cosmos.storage.background import Progress
@@ -88,16 +88,6 @@ def _matches(whole_file_crc: int, sealed: int) -> bool:
     return whole_file_crc == zlib.crc32(_seal(sealed), sealed)
 
 
-def _crc_of(blocks: Iterable[bytes], progress: Progress, copy: IO[bytes] | None = None) -> int:
-    crc = 0
-    for block in blocks:
-        crc = zlib.crc32(block, crc)
-        if copy:
-            copy.write(block)
-        progress()
-    return crc
-
-
 def _sealed_crc(file: IO[bytes]) -> int | None:
     file.seek(max(0, file.seek(0, os.SEEK_END) - _SEAL_BYTES))
     seal = _SEAL.fullmatch(file.read())
@@ -108,7 +98,7 @@ def write_file(content: Any, location: str, progress: Progress = lambda: None, e
     """Write atomically, read back, and return the checksum."""
 
     def check(written: str) -> None:
-        if not _matches(_crc_of(storage.read_blocks(written), progress), writer.crc):
+        if not _matches(crc_of_file(written, progress), writer.crc):
             raise DamagedCheckpoint(f"{location} does not read back as it was written")
         progress()
 
@@ -136,7 +126,7 @@ def _verify(file: IO[bytes], location: str, whole_file_crc: int | None = None) -
         _verify_zip(file, location)
         return None
     if whole_file_crc is None:
-        whole_file_crc = _crc_of(storage.read_blocks(location), activity.note)
+        whole_file_crc = crc_of_file(location, activity.note)
     if not _matches(whole_file_crc, sealed):
         raise DamagedCheckpoint(f"{location} does not match its checksum")
     return sealed
@@ -144,7 +134,7 @@ def _verify(file: IO[bytes], location: str, whole_file_crc: int | None = None) -
 
 def _download(url: str, path: str) -> None:
     with open(path, "w+b") as copy:
-        _verify(copy, url, _crc_of(storage.read_blocks(url), activity.note, copy))
+        _verify(copy, url, crc_of_blocks(storage.read_blocks(url), activity.note, copy))
 
 
 def _on_disk(location: str) -> AbstractContextManager[str]:

@@ -51,7 +51,7 @@ def _backward(
     # A frame's tokens are split so that there are about two programs for each multiprocessor of a large GPU.
     B, T, N, D = x.shape
     partial = x.new_empty((B, T, min(N, max(1, 264 // (B * T))), 2 if update is None else 3, D), dtype=torch.float32)
-    return [partial, x.new_empty(x.shape), *([] if update is None else [x.new_empty(x.shape)])]
+    return [partial, x.new_empty(x.shape), *([] if gate is None else [x.new_empty(x.shape)])]
 
 
 class FusedModulation(torch.autograd.Function):
@@ -62,7 +62,8 @@ class FusedModulation(torch.autograd.Function):
         ctx: Any, x: Tensor, shift: Tensor, scale: Tensor, update: Tensor | None, gate: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         out, moments, *total = _forward(x, shift, scale, update, gate)
-        ctx.save_for_backward(total[0] if total else x, moments, scale, update, gate)
+        for_gate = update if gate is not None and gate.requires_grad else None  # under LoRA, gates are frozen
+        ctx.save_for_backward(total[0] if total else x, moments, scale, for_gate, gate)
         return total[0] if total else x.view_as(x), out
 
     @staticmethod

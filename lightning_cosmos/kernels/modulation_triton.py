@@ -67,31 +67,32 @@ def _backward(
         gradient = inverse * (incoming - (tl.sum(incoming) + normalised * tl.sum(incoming * normalised)) / D)
         gradient += tl.load(d_sum + at, inside, 0.0).to(tl.float32)
         tl.store(d_x + at, gradient, inside)
-        if ADD:
+        if update is not None:
             d_gate += gradient * tl.load(update + at, inside, 0.0).to(tl.float32)
+        if ADD:
             tl.store(d_update + at, gradient * opening, inside)
-    sums = partial + (frame * tl.num_programs(0) + tl.program_id(0)) * (3 if ADD else 2) * D + columns
+    sums = partial + (frame * tl.num_programs(0) + tl.program_id(0)) * (2 if update is None else 3) * D + columns
     tl.store(sums, d_shift, inside)
     tl.store(sums + D, d_scale, inside)
-    if ADD:
+    if update is not None:
         tl.store(sums + 2 * D, d_gate, inside)
 
 
-def _options(x: Tensor, update: Tensor | None) -> dict[str, int]:
+def _options(x: Tensor, gate: Tensor | None) -> dict[str, int]:
     block = power_of_two(x.shape[-1])
-    return {"D": x.shape[-1], "BLOCK": block, "ADD": update is not None, "num_warps": min(16, max(1, block // 256))}
+    return {"D": x.shape[-1], "BLOCK": block, "ADD": gate is not None, "num_warps": min(16, max(1, block // 256))}
 
 
 def forward(inputs: tuple, outputs: list[Tensor]) -> None:
-    (x, _, _, update, _), (B, T, N, _) = inputs, inputs[0].shape
+    (x, *_, gate), (B, T, N, _) = inputs, inputs[0].shape
     out, moments, total, *_ = (*outputs, None)
     with torch.cuda.device_of(x):
         grid = (ceil_div(N, _FORWARD_TOKENS), B * T)
-        _forward[grid](*dense(inputs), out, moments, total, N, _FORWARD_TOKENS, EPS, **_options(x, update))
+        _forward[grid](*dense(inputs), out, moments, total, N, _FORWARD_TOKENS, EPS, **_options(x, gate))
 
 
 def backward(inputs: tuple, outputs: list[Tensor]) -> None:
-    (_, _, x, _, _, update, _), (partial, d_x, d_update, *_) = inputs, (*outputs, None)
+    (_, _, x, *_, gate), (partial, d_x, d_update, *_) = inputs, (*outputs, None)
     (B, T, N, _), runs = x.shape, partial.shape[2]
     with torch.cuda.device_of(x):
-        _backward[(runs, B * T)](*dense(inputs), partial, d_x, d_update, N, ceil_div(N, runs), **_options(x, update))
+        _backward[(runs, B * T)](*dense(inputs), partial, d_x, d_update, N, ceil_div(N, runs), **_options(x, gate))

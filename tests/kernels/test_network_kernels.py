@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lightning_cosmos.kernels import float8
+from lightning_cosmos.kernels.accumulate import accumulate
 from lightning_cosmos.kernels.channel_norm import Sum, add_and_activate
 from lightning_cosmos.kernels.cross_attention import attend_to_text, attend_to_text_torch
 from lightning_cosmos.kernels.dispatch import is_hopper
@@ -46,7 +47,7 @@ def assert_matches(fused, reference, inputs, constants=()):
     assert all(value < torch.finfo(inputs[0].dtype).eps for value in errors), errors
 
 
-@pytest.mark.parametrize("add", [False, True])
+@pytest.mark.parametrize("gate_is", ["absent", "trained", "frozen"])
 @cases(
     "shape, dtype",
     interpreter=[
@@ -56,14 +57,24 @@ def assert_matches(fused, reference, inputs, constants=()):
     ],
     cuda=[((2, 3, 196, 2048), torch.bfloat16), ((1, 1, 5, 5120), torch.float16), ((9, 9, 11, 36), torch.float16)],
 )
-def test_modulation(device, launched, shape, dtype, add):
+def test_modulation(device, launched, shape, dtype, gate_is):
     torch.manual_seed(0)
     shift, scale, gate = (random(*shape[:2], shape[3], dtype=torch.float32, device=device) for _ in range(3))
     inputs = [random(*shape, dtype=dtype, device=device), shift, scale]
-    if add:
+    if gate_is != "absent":
         inputs += [random(*shape, dtype=dtype, device=device), gate]
-    assert_matches(add_and_modulate, add_and_modulate_torch, inputs)
+    constants = [inputs.pop().detach()] if gate_is == "frozen" else []
+    assert_matches(add_and_modulate, add_and_modulate_torch, inputs, constants)
     assert launched == {"modulation._forward", "modulation._backward"}
+
+
+@cases("rows", interpreter=[(1,), (300,)], cuda=[(1,), (30_000,)])
+def test_accumulate(device, launched, rows):
+    totals = torch.randn(3, rows, 7, device=device)
+    term, expected = torch.randn_like(totals[1]).bfloat16(), totals.clone()
+    expected[1] += term
+    accumulate(totals[1], term)
+    assert torch.equal(totals, expected) and launched == {"accumulate._add"}
 
 
 @cases(

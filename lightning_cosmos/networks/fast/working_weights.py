@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_cosmos import internals
+from lightning_cosmos.kernels.accumulate import accumulate
 from lightning_cosmos.kernels.dispatch import fuses
 from lightning_cosmos.kernels.float8 import Float8
 from lightning_cosmos.networks.fast.float8_layers import cast_weight
@@ -150,7 +151,7 @@ def _takes_addition(weight: Tensor) -> bool:
 def _add(weight: Any, gradient: Tensor) -> Tensor | None:
     if not _takes_addition(weight):
         return gradient.to(weight.dtype)
-    weight.grad.add_(gradient)
+    accumulate(weight.grad, gradient)
     return None
 
 
