@@ -13,6 +13,7 @@ class BlockCost(NamedTuple):
     exchanged: float  # queries, keys, values and output of self-attention
     matrix_flops: float  # of the forward pass
     attention_flops: float
+    spared_by_lora: float = 0  # of `kept`, in a compiled block
 
 
 @runtime_checkable

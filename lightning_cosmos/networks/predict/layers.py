@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from lightning_cosmos.kernels.cross_attention import attend, attend_to_text
 from lightning_cosmos.kernels.dispatch import wide
@@ -106,7 +107,11 @@ class FeedForward(nn.Module):
         both_in_float8 = up.float8 is not None and down.float8 is not None
         if both_in_float8 and not any_wrapped(first, second) and first.lora_A is None and second.lora_A is None:
             return in_float8(x, up, down)
-        return project(gelu(project(x, up, first)), down, second)
+        hidden = project(x, up, first)
+        if torch.compiler.is_compiling() and down.adapters is not None and not down.weight.requires_grad:
+            # The largest activation, kept for one small adapter. The GELU's backward kernel can write it again.
+            return project(checkpoint(gelu, hidden, use_reentrant=False), down, second)
+        return project(gelu(hidden), down, second)
 
 
 class AdaLN(nn.Module):
@@ -139,7 +144,8 @@ def block_cost(D: int, text_width: int, ratio: float, S: int, L: int, arithmetic
     # Fused kernels keep fewer intermediates, and FP8 keeps the inputs of its products in one byte.
     widths = {"float32": 23 + 2 * ratio, "16-bit": 18 + 2 * ratio, "float8": 16 + 1.5 * ratio}[arithmetic]
     matrices = 2 * S * D * D * (6 + 2 * ratio) + 4 * L * text_width * D
-    return BlockCost(S * D, (widths * S + 3 * L) * D, 4 * S * D, matrices, 4 * S * (S + L) * D)
+    spared = 3 + ratio if arithmetic == "float32" else widths - (15 + ratio)  # for the gates, and the GELU's output
+    return BlockCost(S * D, (widths * S + 3 * L) * D, 4 * S * D, matrices, 4 * S * (S + L) * D, spared * S * D)
 
 
 class Block(StackedBlock):

@@ -60,15 +60,21 @@ def memory(job: Job, card: Card) -> Memory:
     given, kept = job.cost.input * share, (job.cost.kept + job.cost.exchanged / 2 * (job.context > 1)) * share
     if is_mixed and not job.is_sharded and not _cached_casts(job):
         kept += 2 * (job.weights.block.trained + job.weights.restacked)  # autocast's copies
+    at_work = _BACKWARD * kept
+    kept -= job.cost.spared_by_lora * share * (job.compiles and _is_mostly_frozen(job))
     modes: list[Mode] = [job.recompute] * job.blocks  # type: ignore[list-item]
     if job.recompute == "auto":
         modes = planned_modes(kept, given, job.blocks, card.gib * 2**30, sum(parts.values()))
     costs: dict[Mode, float] = {False: kept, "selective": _SELECTIVE_INPUTS * given, True: given}
-    parts["activations"] = sum(costs[mode] for mode in modes[:-1]) + _BACKWARD * kept
+    parts["activations"] = sum(costs[mode] for mode in modes[:-1]) + at_work
     if job.has_previews or not job.has_cache:  # between steps it takes their place, unless CUDA graphs hold on to it
         spare = 0 if job.graphs and not job.has_cache else parts["activations"]
         parts["VAE at work"] = max(0, job.encoding_bytes - spare)
     return Memory({name: size for name, size in parts.items() if size}, modes)
+
+
+def _is_mostly_frozen(job: Job) -> bool:
+    return job.weights.block.frozen >= job.weights.block.trained
 
 
 def _itemsize(job: Job) -> int:
@@ -111,7 +117,7 @@ def seconds(job: Job, card: Card, modes: list[Mode], computing: float | None = N
         if job.arithmetic == "float32" or not card.tflops:
             return None
         attention = job.cost.attention_flops * (3 * job.blocks + modes.count(True))
-        passes = 3 if job.weights.block.trained > job.weights.block.frozen else 2  # frozen weights get no gradient
+        passes = 2 if _is_mostly_frozen(job) else 3  # frozen weights get no gradient
         matrices = job.cost.matrix_flops * ((passes + 1) * job.blocks - modes.count(False))
         flops = attention + matrices / (_FLOAT8_GAIN if job.arithmetic == "float8" else 1)
         computing = flops * job.samples / job.gpus / (_SHARE_OF_PEAK * card.tflops * 1e12)

@@ -1,3 +1,4 @@
+import copy
 import functools
 import os
 
@@ -5,8 +6,13 @@ import pytest
 import torch
 
 from lightning_cosmos import internals
+from lightning_cosmos.modules import DiffusionModule
+from lightning_cosmos.networks import CosmosDiT, LoRA
+from lightning_cosmos.networks.fast import blocks
 from lightning_cosmos.networks.fast.compiling import compiled, keep_compiled_code
+from lightning_cosmos.networks.fast.path import FastPath
 from tests.commands import arguments, run_python
+from tests.tiny_models import randomise
 
 VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
@@ -46,3 +52,34 @@ def test_a_resumed_run_compiles_nothing(tmp_path):
         counted.append(run_python("-c", script, *command, env={"XDG_CACHE_HOME": str(tmp_path)}))
     assert "autograd_cache_miss" in counted[0] and any((tmp_path / "lightning_cosmos/compiled").iterdir())
     assert "autograd_cache_hit" in counted[1] and "_miss" not in counted[1] and "_bypass" not in counted[1]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("recompute", [False, "selective"])
+def test_a_compiled_lora_keeps_no_gelu_output_and_follows_float64(monkeypatch, device, recompute):
+    sizes = {"num_attention_heads": 1, "num_layers": 1, "text_embed_dim": 16, "adaln_lora_dim": 4}
+    model = DiffusionModule(net=CosmosDiT(**sizes), lora=LoRA(rank=8))
+    model.configure_model()
+    net, hidden = randomise(model, 0).net.to(device), set()
+    inputs = [torch.randn(*shape, device=device) for shape in ((1, 16, 2, 6, 10), (1, 2), (1, 5, 16))]
+
+    def note(tensor):
+        if tensor.numel() == 30 * 4 * 128:
+            hidden.add(tensor.data_ptr())
+        return tensor
+
+    def gradients(net, dtype):
+        hidden.clear()
+        with torch.autocast(device, torch.bfloat16), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            output = net(*(tensor.to(dtype) for tensor in inputs))
+        return torch.autograd.grad(output.to(dtype).square().sum(), [p for p in net.parameters() if p.requires_grad])
+
+    expected = gradients(copy.deepcopy(net).double(), torch.float64)
+    assert len(hidden) == 2
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    monkeypatch.setattr(blocks, "_compiled_run", functools.cache(blocks._compiled_run.__wrapped__))
+    FastPath(True, recompute, fp8=False, graphs=False).prepare(net, net.repeated_blocks(), torch.device(device))
+    for ours, exact in zip(gradients(net, torch.float32), expected, strict=True):
+        assert (ours - exact).norm() < 0.05 * exact.norm()
+    assert len(hidden) == (0 if recompute else 1)
