@@ -51,7 +51,7 @@ def main() -> None:
         compare("All weights", command, f"{folder}/full")
         for caption in data.glob("*.txt"):  # something new for the adapters to learn
             caption.write_text(caption.name[::-1])
-        compare("LoRA", [*command, *LORA, f"--model.pretrained={folder}/full/eager float32"], f"{folder}/lora")
+        compare("LoRA", [*command, *LORA, f"--model.init_from={folder}/full/eager float32"], f"{folder}/lora")
 
 
 if __name__ == "__main__":
