@@ -19,7 +19,7 @@ NET = {"num_attention_heads": 4, "attention_head_dim": 128, "num_layers": 8, "ad
 COMMON = {f"model.net.{name}": value for name, value in NET.items()}
 COMMON |= {"data.num_frames": 5, "data.height": 48, "data.width": 48, "data.batch_size": 8, "data.clip_stride": 5}
 COMMON |= {"model.optimizer.lr": 3e-4, "model.scheduler.warm_up_steps": 30, "trainer.max_steps": 300}
-COMMON |= {"validation": None, "preview": None, "checkpoint": None, "log_level": "WARNING"}
+COMMON |= {"validation": None, "preview": None, "log_level": "WARNING"}
 PATHS = {
     "eager float32": ["--trainer.precision=32-true"],
     "bf16 fast path": ["--model.compile=true", "--model.cuda_graphs=true"],
