@@ -1,6 +1,7 @@
 """The jobs that take a config: `cosmos fit`, `validate` and `check`."""
 
 import os
+import pkgutil
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -15,6 +16,7 @@ from lightning_cosmos.data.episodes.records import EpisodeDataset
 from lightning_cosmos.data.folders.bucket_report import BucketReport, report_buckets
 from lightning_cosmos.data.folders.datamodule import FolderDataModule
 from lightning_cosmos.data.folders.index import FolderIndex
+from lightning_cosmos.diffusion import Cosmos3Flow
 from lightning_cosmos.errors import InputError, log, require
 from lightning_cosmos.loggers.rows import EVAL_FILE
 from lightning_cosmos.runs.folder import CONFIG_FILE
@@ -86,6 +88,8 @@ def check_run(args: Sequence[str]) -> tuple[FolderIndex, list[str], BucketReport
         return open_dataset(data.roots[0], data.columns, for_report=True)
     if not isinstance(data, FolderDataModule) or data.root is None:
         raise InputError("This config names no data folder. Give one: cosmos check DIR --config ...")
+    if objective := cli.config.model.get("init_args.objective.class_path"):  # the model itself may not be built
+        data.plan.reads_fps = issubclass(pkgutil.resolve_name(objective), Cosmos3Flow)
     data.plan.adapt_to(model)
     index, warnings = data.survey(data.root)
     if not index.usable:

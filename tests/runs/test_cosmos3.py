@@ -17,6 +17,7 @@ from lightning_cosmos.networks import Cosmos3DiT, Cosmos3TextEncoder
 from lightning_cosmos.networks.cosmos3.files import is_of_the_text_tower
 from lightning_cosmos.networks.cosmos3.folder import BaseFolder
 from tests import tiny_cosmos3
+from tests.media.clips import numbered, write_clip
 from tests.post_training import cosmos, fit, flags, losses, refusal, write_footage
 
 SMALL = {
@@ -260,3 +261,24 @@ def test_exports_that_would_be_wrong_are_refused(full_run, edge, nano, tmp_path,
     ]:
         assert message in refusal(capsys, "export", full_run, *arguments)
     assert contents(edge) == before and not (tmp_path / "out").exists()
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    root = tmp_path_factory.mktemp("mixed")
+    for number, rate in enumerate([8, 12, 12, 12, 30]):
+        write_clip(root / f"{number}.mp4", numbered(9 + number), fps=rate)
+    return root
+
+
+def test_mixed_frame_rates_get_no_warning_but_repeated_frames_do(nano, mixed, tmp_path, capsys, caplog):
+    def said(*arguments):
+        caplog.clear()
+        cosmos(*arguments)
+        return "".join(capsys.readouterr()) + caplog.text
+
+    typed = options(nano, mixed, "cosmos3_nano_lora", trainer={"max_steps": 1, "limit_val_batches": 0})
+    assert "different frame rates" not in said("fit", *typed, f"--trainer.default_root_dir={tmp_path}")
+    assert "different frame rates" not in said("check", mixed, "--config=cosmos3_edge", "--data.num_frames=9")
+    assert "different frame rates" in said("check", mixed, "--config=quickstart")
+    assert "frames repeat" in said("check", mixed, "--config=cosmos3_edge", "--data.num_frames=9", "--data.fps=12")

@@ -26,8 +26,13 @@ def caption_sources(index: FolderIndex) -> str:
     return printable(listed([f"{count:,} from {source}" for source, count in Counter(index.sources).most_common()]))
 
 
-def warnings_about(index: FolderIndex, size: tuple[int, int] | BucketTable | None, fps: float | None) -> list[str]:
-    """`size` is the height and width that training crops to, or its buckets; `fps` the rate that it resamples to."""
+def warnings_about(
+    index: FolderIndex, size: tuple[int, int] | BucketTable | None, fps: float | None, reads_fps: bool = False
+) -> list[str]:
+    """`size` is the height and width that training crops to, or its buckets; `fps` the rate that it resamples to.
+
+    A model that `reads_fps` is told each clip's rate, so they may differ.
+    """
     lines = []
     for verb, files in ((" is not read", index.unread), ("", index.notes)):
         for (path, reason), *others in by_remedy(files):
@@ -44,7 +49,8 @@ def warnings_about(index: FolderIndex, size: tuple[int, int] | BucketTable | Non
         lines += _about_buckets(index.usable, size)
     elif size:
         lines.append(_about_crops(index.usable, *size))
-    lines.append(_about_rates(clips, fps))
+    if fps is not None or not reads_fps:
+        lines.append(_about_rates(clips, fps))
     return [printable(line) for line in lines if line]
 
 

@@ -162,7 +162,8 @@ class FolderDataModule(StreamDataModule):
             folder, num_frames=1 if table else settings.num_frames, fps=settings.fps, choice=self.caption_choice
         )
         found = table.sift(found) if table else found
-        return found, warnings_about(found, table or (settings.height, settings.width), settings.fps)
+        size = table or (settings.height, settings.width)
+        return found, warnings_about(found, size, settings.fps, self.plan.reads_fps)
 
     def index(self, folder: str) -> list[Entry]:
         """The usable files, with a word on the others."""

@@ -21,6 +21,7 @@ class BucketPlan:
         self, settings: ClipSettings, sizes: object, lengths: object, batch_sizes: BatchSizes, weights: FolderWeights
     ) -> None:
         self.settings, self.weights = settings, weights
+        self.reads_fps = False  # the model is told each clip's frame rate
         self.has_table = sizes is not None or lengths is not None
         self._choices, self._batch_sizes, self._valid = (sizes, lengths), batch_sizes, RELEASED_MODELS
         self._own = Bucket(settings.width, settings.height, settings.num_frames)
@@ -33,6 +34,8 @@ class BucketPlan:
 
     def adapt_to(self, module: object) -> None:
         """Derive the buckets from the sizes that this model takes. Until then they are the released models'."""
+        if module is not None:
+            self.reads_fps = getattr(getattr(module, "net", None), "reads_fps", False)
         if isinstance(module, LimitsSizes) and module.valid_sizes() != self._valid:
             self._valid = module.valid_sizes()
             self._make_table()
