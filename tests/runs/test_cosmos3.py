@@ -13,7 +13,7 @@ from lightning_cosmos.checkpoints import load_checkpoint
 from lightning_cosmos.contracts import derive_seed
 from lightning_cosmos.media.frames import read_frames
 from lightning_cosmos.modules import export_run, load_module, released_module
-from lightning_cosmos.networks import Cosmos3DiT, Cosmos3TextEncoder
+from lightning_cosmos.networks import Cosmos3DiT, Cosmos3TextEncoder, Wan22Tokenizer
 from lightning_cosmos.networks.cosmos3.files import is_of_the_text_tower
 from lightning_cosmos.networks.cosmos3.folder import BaseFolder
 from tests import tiny_cosmos3
@@ -282,3 +282,12 @@ def test_mixed_frame_rates_get_no_warning_but_repeated_frames_do(nano, mixed, tm
     assert "different frame rates" not in said("check", mixed, "--config=cosmos3_edge", "--data.num_frames=9")
     assert "different frame rates" in said("check", mixed, "--config=quickstart")
     assert "frames repeat" in said("check", mixed, "--config=cosmos3_edge", "--data.num_frames=9", "--data.fps=12")
+
+
+def test_the_encoders_load_without_a_progress_bar_and_leave_diffusers_own_on(nano, capsys):
+    from diffusers.utils.logging import is_progress_bar_enabled
+
+    assert len(list(nano.glob("vae/*.safetensors"))) > 1
+    for encoder in (Wan22Tokenizer, Cosmos3TextEncoder):
+        encoder(source=str(nano)).model(torch.device("cpu"))
+    assert "Loading" not in capsys.readouterr().err and is_progress_bar_enabled()

@@ -86,9 +86,11 @@ class WanTokenizer(PretrainedEncoder, Tokenizer):
     def _load(self, source: str) -> tuple[Any, dict[str, Any]]:
         folder, config = self._config(sources.locate(source, "vae"), "vae")
         self._check_kind(config, source)
-        return optional_import("diffusers").AutoencoderKLWan.from_pretrained(
-            folder, torch_dtype=getattr(torch, self.dtype), **self._loading_options(folder)
-        )
+        diffusers = optional_import("diffusers")
+        with _without_progress_bar(diffusers.utils.logging):
+            return diffusers.AutoencoderKLWan.from_pretrained(
+                folder, torch_dtype=getattr(torch, self.dtype), **self._loading_options(folder)
+            )
 
     def _check_kind(self, config: dict[str, Any], source: str) -> None:
         is_wan = config.get("_class_name") in ("AutoencoderKLWan", "AutoencoderKLQwenImage")
@@ -150,3 +152,15 @@ class Wan22Tokenizer(WanTokenizer):
             config.get("_class_name") == "AutoencoderKLWan" and config.get("patch_size") == 2,
             f"{source} holds another model than the Wan2.2 VAE. Give that in --model.tokenizer.source.",
         )
+
+
+@contextmanager
+def _without_progress_bar(logging: Any) -> Iterator[None]:
+    """diffusers draws one for a model in shards, even into a log file. The switch is the whole process's."""
+    was_on = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_on:
+            logging.enable_progress_bar()
