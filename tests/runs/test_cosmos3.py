@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from lightning_cosmos import storage
 from lightning_cosmos.checkpoints import load_checkpoint
 from lightning_cosmos.contracts import derive_seed
+from lightning_cosmos.data import FolderDataModule
 from lightning_cosmos.media.frames import read_frames
 from lightning_cosmos.modules import export_run, load_module, released_module
 from lightning_cosmos.networks import Cosmos3DiT, Cosmos3TextEncoder, Wan22Tokenizer
@@ -291,3 +292,12 @@ def test_the_encoders_load_without_a_progress_bar_and_leave_diffusers_own_on(nan
     for encoder in (Wan22Tokenizer, Cosmos3TextEncoder):
         encoder(source=str(nano)).model(torch.device("cpu"))
     assert "Loading" not in capsys.readouterr().err and is_progress_bar_enabled()
+
+
+@pytest.mark.parametrize("rates", [(8, 12, 12, 12, 30), (12, 8, 30, 12, 12), (30, 12, 12, 8, 12)])
+def test_one_odd_clip_does_not_set_the_rate_of_a_runs_samples(rates, tmp_path):
+    for number, rate in enumerate(rates):
+        write_clip(tmp_path / f"{number}.mp4", numbered(9), fps=rate)
+    data = FolderDataModule(tmp_path, height=32, width=32, val_fraction=0)
+    data.setup("fit")
+    assert data.clip_fps == 12

@@ -3,6 +3,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from fractions import Fraction
+from statistics import median_low
 from typing import Any
 
 from lightning_cosmos import contracts, storage
@@ -130,9 +131,9 @@ class FolderDataModule(StreamDataModule):
 
     @property
     def clip_fps(self) -> float | None:
-        """That of the clips that previews show."""
-        shown = self.train_entries.get(self._preview_bucket(), ()) if self.train_entries else ()
-        return self.settings.fps or next((entry.fps for entry in shown[:1] if entry.kind == "video"), None)
+        """The frame rate of the training clips or, if they differ, the median."""
+        rates = [entry.fps for each in self.train_entries.values() for entry in each if entry.kind == "video"]
+        return self.settings.fps or (median_low(rates) if rates else None)
 
     def folder(self, run_folder: str | None = None) -> str | None:
         """Where the files are, if anywhere."""
