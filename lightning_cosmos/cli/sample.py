@@ -53,9 +53,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--guidance", type=float, help="0 is none; by default the model's own")
     for name in ("num_frames", "height", "width"):
         parser.add_argument(f"--{name}", type=int, help="of a chunk; by default as in training")
-    parser.add_argument(
-        "--fps", type=float, help="playback rate, which Cosmos 3 also follows; by default that of the training clips"
-    )
+    rate = "playback rate, which Cosmos 3 also follows; by default the training clips', or for Cosmos 3 the --video's"
+    parser.add_argument("--fps", type=float, help=rate)
     parser.add_argument("--zoom", type=int, help="write each pixel so many times as large, to see a tiny model's")
     parser.add_argument("--device", help="by default the GPU, if there is one")
     parser.add_argument("--dtype", help="float32, bfloat16, float16 or float8; by default bfloat16 on a GPU only")

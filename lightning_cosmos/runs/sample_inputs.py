@@ -37,6 +37,14 @@ def trained_size_like(source: str, names: Sequence[str], usual: Sequence[int] | 
     return {"height": nearest.height, "width": nearest.width}
 
 
+def frame_rate(source: str) -> float | None:
+    """A picture has none."""
+    require(storage.exists(source), f"There is no file {source}.")
+    with _naming(source):
+        file = probe(source)
+    return file.fps if file.frames > 1 else None
+
+
 def last_frames(source: str, only_one: bool, count: int | None, size: tuple[int, ...], temporal: int) -> Tensor:
     require(storage.exists(source), f"There is no file {source}.")
     with _naming(source):

@@ -23,7 +23,13 @@ from lightning_cosmos.runs.action_sampling import Imagining, Start
 from lightning_cosmos.runs.contenders import contenders
 from lightning_cosmos.runs.loading import is_a_model, model_from, module_from, usable_device
 from lightning_cosmos.runs.prompt_files import read_prompts
-from lightning_cosmos.runs.sample_inputs import last_frames, read_extra_inputs, text_embedding, trained_size_like
+from lightning_cosmos.runs.sample_inputs import (
+    frame_rate,
+    last_frames,
+    read_extra_inputs,
+    text_embedding,
+    trained_size_like,
+)
 from lightning_cosmos.runs.sample_plan import Prompts, Video, chosen_suffix, file_names, planned_videos
 from lightning_cosmos.runs.sample_records import as_comment
 
@@ -123,8 +129,11 @@ def sample_run(
     counts = {n: chunk_count(n, frames, size[0], overlap, module.tokenizer.temporal) for n in lengths}
     _check_kind(module, size[0], "num_frames" in options, source, suffix == ".mp4" and out, max(counts.values()))
     options = module.sampling_options(size[0]) | {name: value for name, value in options.items() if value is not None}
+    reads_fps = getattr(module.net, "reads_fps", False)
+    if reads_fps and video and not fps:  # any other rate would misstate how far apart the given frames are
+        fps = frame_rate(video)
     clips = [(*size, fps := module.sample_fps(fps))]
-    options |= {"fps": fps} if getattr(module.net, "reads_fps", False) else {}
+    options |= {"fps": fps} if reads_fps else {}
     length = data.get("text_length", 512)
     worded = None if negative_prompt is None else module.worded([negative_prompt], clips, negative=True)[0]
     negative = text_embedding(module, worded, negative_embedding, length)

@@ -12,11 +12,12 @@ from lightning_cosmos import storage
 from lightning_cosmos.checkpoints import load_checkpoint
 from lightning_cosmos.contracts import derive_seed
 from lightning_cosmos.data import FolderDataModule
-from lightning_cosmos.media.frames import read_frames
+from lightning_cosmos.media.frames import probe, read_frames
 from lightning_cosmos.modules import export_run, load_module, released_module
 from lightning_cosmos.networks import Cosmos3DiT, Cosmos3TextEncoder, Wan22Tokenizer
 from lightning_cosmos.networks.cosmos3.files import is_of_the_text_tower
 from lightning_cosmos.networks.cosmos3.folder import BaseFolder
+from lightning_cosmos.runs import sample_record
 from tests import tiny_cosmos3
 from tests.media.clips import numbered, write_clip
 from tests.post_training import cosmos, fit, flags, losses, refusal, write_footage
@@ -301,3 +302,13 @@ def test_one_odd_clip_does_not_set_the_rate_of_a_runs_samples(rates, tmp_path):
     data = FolderDataModule(tmp_path, height=32, width=32, val_fraction=0)
     data.setup("fit")
     assert data.clip_fps == 12
+
+
+def test_a_video_is_continued_at_its_own_rate(lora_run, footage, mixed, tmp_path):
+    for start, rate in [
+        ([f"--video={mixed / '4.mp4'}"], 30),
+        ([f"--video={mixed / '4.mp4'}", "--fps=15"], 15),
+        ([f"--video={footage / 'images/cat.png'}"], 10),
+    ]:
+        cosmos("sample", lora_run, "--steps=1", f"--out={(out := tmp_path / 'on.mp4')}", *start)
+        assert (sample_record(out)["fps"], probe(str(out)).fps) == (rate, rate)
