@@ -312,3 +312,8 @@ def test_a_video_is_continued_at_its_own_rate(lora_run, footage, mixed, tmp_path
     ]:
         cosmos("sample", lora_run, "--steps=1", f"--out={(out := tmp_path / 'on.mp4')}", *start)
         assert (sample_record(out)["fps"], probe(str(out)).fps) == (rate, rate)
+
+
+@pytest.mark.parametrize("prompt", ["a cat", "a cat. ", "\na cat.\n"])
+def test_space_around_a_prompt_does_not_change_its_wording(prompt):
+    assert Cosmos3TextEncoder().worded(prompt, (1, 32, 48, 24.0)) == "a cat. This image is of 32x48 resolution."

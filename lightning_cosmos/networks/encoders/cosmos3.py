@@ -55,7 +55,8 @@ class Cosmos3TextEncoder(PretrainedEncoder, TextEncoder):
         if (structured := _as_json(caption)) is not None:
             caption = structured
         elif self.templates:
-            sentences = [f"{caption.rstrip('.')}."] if caption.rstrip(".") else []
+            prose = caption.strip().rstrip(".")  # a folder's captions come stripped, and a prompt may not
+            sentences = [f"{prose}."] if prose else []
             if frames > 1:
                 sentences.append(f"The video {be} {frames / fps:.1f} seconds long and {be} of {fps:.0f} FPS.")
             sentences.append(f"This {'video' if frames > 1 else 'image'} {be} of {height}x{width} resolution.")
