@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_cosmos.kernels.channel_norm import Sum, add_and_activate
-from lightning_cosmos.kernels.dispatch import fuses, is_hopper, wide
+from lightning_cosmos.kernels.dispatch import wide
 
 History = dict[str, Tensor]  # a convolution's name, and the last frames of its input
 
@@ -22,8 +22,6 @@ _MIDDLE = ("mid_block.resnets.0", "mid_block.attentions.0", "mid_block.resnets.1
 _BLOCK = re.compile(r"((?:down|up)_blocks\..+)\.(?:conv1|to_qkv|resample\.1)\.weight")
 # After doubling by repetition, three taps fall on two source pixels: these, for an even and for an odd output.
 _DOUBLED_TAPS = [[[1, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]]
-# cuDNN's Hopper kernels want more output channels than these layers have, so neighbouring pixels become channels.
-_PIXELS_AT_ONCE = {(96, 96): 2, (8, 96): 2, (96, 8): 8}  # for so many input and output channels
 
 
 class Coder:
@@ -44,7 +42,6 @@ class Coder:
         self.kernels = {name: self._laid_out(name, kernel) for name, kernel in kernels.items()}
         # At a clip's start the other taps meet only zeros.
         self.last_taps = {name: _channels_last(kernel[:, :, -1:]) for name, kernel in self.kernels.items()}
-        self.widened = {name: widened for name, each in self.kernels.items() if (widened := _widened(each)) is not None}
         for name in kernels:
             if name.endswith(".conv_shortcut"):
                 second = name.replace("conv_shortcut", "conv2")
@@ -106,11 +103,6 @@ class Pass:
             self.after[name] = F.pad(frames[:, -remembered:], (0,) * 6 + (max(remembered - earlier - T, 0), 0))
         if self.before is None and stride > 1:  # a clip's first frame stays a frame of its own
             return Sum(frames)
-        widened = None if self.before is None else self.coder.widened.get(name)
-        if widened is not None and frame[1] % (pixels := len(widened) // len(kernel)) == 0:
-            return Sum(
-                _convolve(frames, widened, (1, 1, pixels), 1).view(B, T, *frame[:2], -1), self.coder.biases[name]
-            )
         kernel = self.coder.last_taps[name] if self.before is None else kernel
         return Sum(_convolve(frames, kernel, (stride, 1, 1), kernel.shape[3] // 2), self.coder.biases[name])
 
@@ -165,14 +157,6 @@ def _ending(weights: Mapping[str, Tensor], kind: str) -> list[tuple[str, Tensor]
 
 def _channels_last(kernel: Tensor) -> Tensor:
     return kernel.contiguous(memory_format=torch.channels_last_3d)
-
-
-def _widened(kernel: Tensor) -> Tensor | None:
-    """With a stride of some pixels, it gives all of their outputs, side by side."""
-    pixels = _PIXELS_AT_ONCE.get((kernel.shape[1], kernel.shape[0]))
-    if not (pixels and kernel.shape[2:] == (3, 3, 3) and fuses(kernel) and is_hopper(kernel.device)):
-        return None
-    return _channels_last(torch.cat([F.pad(kernel, (left, pixels - 1 - left)) for left in range(pixels)]))
 
 
 def _summed(value: Sum) -> Tensor:

@@ -60,17 +60,6 @@ def test_any_split_gives_diffusers_latents_and_pixels(model, frames, budget):
     assert ((expected > 1) & (expected < 254)).float().mean() > 0.8
 
 
-@pytest.mark.parametrize("budget", [PLENTY, 1])
-def test_computing_several_pixels_at_once_changes_nothing(model, monkeypatch, budget):
-    monkeypatch.setattr(wan_layers, "_PIXELS_AT_ONCE", {(8, 8): 4, (32, 32): 2})  # 2 does not divide a width of 3
-    for name in ("fuses", "is_hopper"):
-        monkeypatch.setattr(wan_layers, name, lambda _: True)
-    pixels, ours = clips(2, 9), WanVAE(model)
-    assert_close(ours.encode(pixels, budget), latents := their_latents(model, pixels), atol=2e-5, rtol=0)
-    assert_close(ours.decode(latents, budget).float(), their_pixels(model, latents), atol=0.51, rtol=0)
-    assert "conv_in" in ours._encoder.widened and "conv_out" in ours._decoder.widened
-
-
 @pytest.mark.parametrize("black, frames", [(1, 8), (5, 4), (9, 12)])
 def test_a_black_start_is_encoded_once_and_changes_nothing(model, black, frames):
     ours = WanVAE(model)
