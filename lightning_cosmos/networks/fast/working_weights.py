@@ -124,10 +124,10 @@ class _Collect(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, stacks: list[_Stack], rows: list[int], *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.targets = [(each.weights, each.deferred) for each in stacks]
-        takers, blank = [], stacks[0].rounded.new_empty(())
+        takers = []
         for each, count in zip(stacks, rows, strict=True):
             if each.deferred:
-                takers += [blank.expand(count, width) for width in each.rounded.shape]
+                takers += [each.rounded.new_empty(()).expand(count, width) for width in each.rounded.shape]
             else:
                 takers.append(each.rounded.detach())
         return tuple(takers)
