@@ -233,6 +233,10 @@ class StreamDataModule(LightningDataModule):
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if self._stream and self.trainer and self.trainer.training:
             internals.set_epoch(self.trainer, self._stream.epoch(self.trainer.global_step + 1))
+            encoder = getattr(self.trainer.lightning_module, "text_encoder", None)
+            if getattr(encoder, "follows_clips", False) and contracts.FPS in batch:
+                # Captions name the rate, and to read it from the GPU the host would wait for the last micro-batch.
+                return {**batch, contracts.FPS: batch[contracts.FPS].tolist()}
         return batch
 
     def _count_failures(self, batch: Any) -> None:

@@ -17,6 +17,7 @@ from lightning_cosmos.modules import export_run, load_module, released_module
 from lightning_cosmos.networks import Cosmos3DiT, Cosmos3TextEncoder, Wan22Tokenizer
 from lightning_cosmos.networks.cosmos3.files import is_of_the_text_tower
 from lightning_cosmos.networks.cosmos3.folder import BaseFolder
+from lightning_cosmos.networks.fast import working_weights
 from lightning_cosmos.runs import sample_record
 from tests import tiny_cosmos3
 from tests.media.clips import numbered, write_clip
@@ -317,3 +318,26 @@ def test_a_video_is_continued_at_its_own_rate(lora_run, footage, mixed, tmp_path
 @pytest.mark.parametrize("prompt", ["a cat", "a cat. ", "\na cat.\n"])
 def test_space_around_a_prompt_does_not_change_its_wording(prompt):
     assert Cosmos3TextEncoder().worded(prompt, (1, 32, 48, 24.0)) == "a cat. This image is of 32x48 resolution."
+
+
+def test_weight_gradients_are_products_of_16_bit_factors(edge, footage, tmp_path, monkeypatch):
+    """In float32, which the norms' weights are in, a step takes three times as long."""
+    factors, add_product = [], working_weights._add_product
+
+    def note(weight, a, b):
+        factors.append((a.dtype, b.dtype))
+        return add_product(weight, a, b)
+
+    monkeypatch.setattr(working_weights, "_add_product", note)
+    trainer = {"precision": "bf16-mixed", "accumulate_grad_batches": 2, "max_steps": 1}
+    fit(tmp_path, options(edge, footage, "cosmos3_edge", trainer=trainer, model={"cuda_graphs": True}))
+    assert set(factors) == {(torch.bfloat16, torch.bfloat16)}
+
+
+@pytest.mark.gpu
+def test_live_text_makes_the_host_wait_only_at_logging_steps(edge, footage, tmp_path):
+    trainer = {"accelerator": "gpu", "precision": "bf16-mixed", "max_steps": 20, "log_every_n_steps": 10}
+    trainer["callbacks+"] = "tests.test_gpu.ForbidSync"
+    quiet = [f"--{name}=null" for name in ("validation", "preview", "checkpoint")]
+    run = fit(tmp_path, [*options(edge, footage, "cosmos3_edge", trainer=trainer), *quiet])
+    assert len(losses(run)) == 2

@@ -110,7 +110,8 @@ class FeedForward(nn.Module):
         hidden = project(x, up, first)
         if torch.compiler.is_compiling() and down.adapters is not None and not down.weight.requires_grad:
             # The largest activation, kept for one small adapter. The GELU's backward kernel can write it again.
-            return project(checkpoint(gelu, hidden, use_reentrant=False), down, second)
+            # It is torch's own GELU, as torch 2.11 recomputes nothing inside an autograd.Function.
+            return project(checkpoint(F.gelu, hidden, use_reentrant=False), down, second)
         return project(gelu(hidden), down, second)
 
 

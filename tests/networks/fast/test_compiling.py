@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lightning_cosmos import internals
+from lightning_cosmos.kernels import gelu
 from lightning_cosmos.modules import DiffusionModule
 from lightning_cosmos.networks import CosmosDiT, LoRA
 from lightning_cosmos.networks.fast import blocks
@@ -76,6 +77,7 @@ def test_a_compiled_lora_keeps_no_gelu_output_and_follows_float64(monkeypatch, d
 
     expected = gradients(copy.deepcopy(net).double(), torch.float64)
     assert len(hidden) == 2
+    monkeypatch.setattr(gelu, "fuses", lambda x: True)  # as on a GPU
     backend = "inductor" if device == "cuda" else "aot_eager"
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
     monkeypatch.setattr(blocks, "_compiled_run", functools.cache(blocks._compiled_run.__wrapped__))
