@@ -36,6 +36,8 @@ def keep_compiled_code() -> None:
         with suppress(OSError):  # a home that cannot be written leaves the default
             (folder := storage.cache_dir("compiled")).mkdir(parents=True, exist_ok=True)
             os.environ[_CACHE_VARIABLE] = str(folder) if os.access(folder, os.W_OK) else default
+    # torch sets this only when it compiles. A run that finds its graphs cached would look for our kernels elsewhere.
+    os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(os.environ.get(_CACHE_VARIABLE, default), "triton"))
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from lightning_cosmos.errors import log, require
 from lightning_cosmos.networks.fast import block_graphs
 from lightning_cosmos.networks.fast.block_graphs import BlockGraphs
 from lightning_cosmos.networks.fast.blocks import BlockForward, Recompute
+from lightning_cosmos.networks.fast.compiling import keep_compiled_code
 from lightning_cosmos.networks.fast.eligibility import can_borrow
 from lightning_cosmos.networks.fast.float8_layers import layers_for_float8
 from lightning_cosmos.networks.fast.matrices import StackedBlock
@@ -51,6 +52,8 @@ class FastPath:
             stacked = [block for block in model.modules() if isinstance(block, StackedBlock)]
             for layer in layers_for_float8(stacked, device, "Leave out --config fp8."):
                 layer.fp8 = True  # type: ignore[assignment]
+        if self.compile:
+            keep_compiled_code()  # before validation or an encoder builds the first kernel
         if self.compile or self.recompute:
             require(blocks, "This model has no ModuleList to compile or recompute. Define its blocks() method.")
             for index, block in enumerate(blocks):

@@ -36,7 +36,11 @@ def test_compiled_code_goes_to_our_cache_unless_the_user_chose_a_folder(tmp_path
     monkeypatch.setenv(VARIABLE, "own" if chosen == "own" else internals.default_compiler_cache())
     if chosen is None:
         monkeypatch.delenv(VARIABLE)
+    monkeypatch.setenv("TRITON_CACHE_DIR", "their kernels")
     keep_compiled_code()
+    assert os.environ.pop("TRITON_CACHE_DIR") == "their kernels"
+    keep_compiled_code()
+    assert os.environ["TRITON_CACHE_DIR"] == f"{os.environ[VARIABLE]}/triton"
     assert os.environ[VARIABLE] == ("own" if chosen == "own" else str(tmp_path / "lightning_cosmos/compiled"))
 
 
