@@ -36,6 +36,8 @@ def report(capsys, line):
         ("predict2_2b --config fp8", 66.0, 30 / 29.8),
         ("predict2_2b_lora --model.activation_checkpointing selective", 15.7, 2.14),
         ("predict2_2b_full --model.activation_checkpointing selective", 46.6, 2.20),
+        ("predict2_2b_lora --model.activation_checkpointing true", 11.8, 2.48),
+        ("predict2_2b_full", 67.8, 2.14),
         ("predict2_5_2b_lora --model.activation_checkpointing true", 13.2, None),
     ],
 )
@@ -118,3 +120,10 @@ def test_the_14b_model_at_720p_has_its_sizes_and_its_traffic():
 )
 def test_mistakes_are_named(capsys, line, message):
     assert main(["fit", *line.split()]) == 2 and message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("changes", "gib", "computing"), [([], 69.6, 5.53), (["--model.lora=null"], 72.1, 6.58)])
+def test_it_stays_near_one_measured_rank_of_eight(changes, gib, computing):
+    job = read_job(["--config=predict2_14b_720p", "--data.cache=cache", *changes], 8)
+    assert (needed := memory(job, H100)).total / GIB == pytest.approx(gib, rel=0.1)
+    assert seconds(job, H100, needed.modes).computing == pytest.approx(computing, rel=0.1)
