@@ -159,12 +159,26 @@ def test_prompts_are_read_however_they_were_saved(tmp_path, encoding, end):
     assert read_prompts("p.TXT") == [[prompt] for prompt in prompts]
 
 
+def test_a_json_caption_of_cosmos_3_is_one_prompt(tmp_path):
+    caption = {"subjects": [{"description": "a cat"}], "fps": 24}
+    line, laid_out = json.dumps(caption), json.dumps(caption, indent=2)
+    for name, content, expected in [
+        ("p.json", laid_out, [[line]]),
+        ("p.json", json.dumps([caption, ["up", caption]]), [[line], ["up", line]]),
+        ("p.txt", laid_out, [[line]]),
+        ("p.txt", f"{line}\nup\n{line}", [[line], ["up"], [line]]),
+    ]:
+        (tmp_path / name).write_text(content)
+        assert read_prompts(name) == expected
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("p.csv", "prompt\na cat", "give a .txt file"),
         ("p.txt", " \n", "no prompt in it"),
         ("p.txt", '["a", "b"]', "looks like JSON"),
+        ("p.txt", '[\n{"subjects": "a"}\n]', "looks like JSON"),
         ("p.txt", "{\\rtf1 a}", "rich text"),
         ("p.txt", "a" * 20_001, "over the limit"),
         ("p.json", '["a",]', "trailing comma"),

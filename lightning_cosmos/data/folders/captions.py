@@ -64,7 +64,7 @@ def first_caption(record: Mapping[str, Any], columns: Sequence[str], warn: Warn)
     for column in columns:
         value = record.get(column)
         for text in value if isinstance(value, list) else () if value is None else (value,):
-            text = _structured(text) or text
+            text = structured_caption(text) or text
             if not isinstance(text, str):
                 raise UnreadableFile(f"has a caption in `{column}` that is not a string; write it as one string")
             # Half of an escaped emoji would crash whatever encodes the caption later.
@@ -92,10 +92,10 @@ def _json_caption(content: Any, column: str | None, warn: Warn) -> str:
     """Keys may sit one level down, under a captioner's name."""
     record: dict[str, Any] = {}
     wanted = [column_name(column)] if column else [*names.CAPTION_COLUMNS, *names.CAPTION_LENGTHS]
-    if whole := None if column else _structured(content):  # a `description` of its lighting is no caption
+    if whole := None if column else structured_caption(content):  # a `description` of its lighting is no caption
         content = {key: value for key, value in content.items() if key not in _STRUCTURED_KEYS}
     for key, value in content.items() if isinstance(content, dict) else [("caption", content)]:
-        value = (column_name(key) in wanted and _structured(value)) or value
+        value = (column_name(key) in wanted and structured_caption(value)) or value
         inner = {f"{key}.{name}": item for name, item in value.items()} if isinstance(value, dict) else {key: value}
         record |= {column_name(name): item for name, item in inner.items() if _is_text(item)}
     keys = [key for name in wanted for key in record if f".{key}".endswith(f".{name}")]
@@ -109,7 +109,7 @@ def _json_caption(content: Any, column: str | None, warn: Warn) -> str:
     return first_caption(record, keys, warn)
 
 
-def _structured(value: Any) -> str | None:
+def structured_caption(value: Any) -> str | None:
     """An object with words under a telling key, and with another of Cosmos 3's or no other, is one caption."""
     keys = _STRUCTURED_KEYS.intersection(value) if isinstance(value, dict) else set()
     is_structured = any(_has_words(value[key]) for key in keys & _TELLING_KEYS) and len(keys) >= min(2, len(value))
