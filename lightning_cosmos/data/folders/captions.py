@@ -91,6 +91,8 @@ def no_caption_column(seen: Sequence[str], wanted: str | None) -> str:
 def _json_caption(content: Any, column: str | None, warn: Warn) -> str:
     """Keys may sit one level down, under a captioner's name."""
     record: dict[str, Any] = {}
+    if isinstance(content, list) and len(content) == 1 and structured_caption(content[0]):  # as chat models answer
+        content = content[0]
     wanted = [column_name(column)] if column else [*names.CAPTION_COLUMNS, *names.CAPTION_LENGTHS]
     if whole := None if column else structured_caption(content):  # a `description` of its lighting is no caption
         content = {key: value for key, value in content.items() if key not in _STRUCTURED_KEYS}

@@ -22,7 +22,7 @@ _START_OF_VIDEO = "<|vision_start|>"
 _SYSTEM = "You are a helpful assistant who will generate {} from a give prompt."  # as the model knows it
 _SYSTEM_LINES = {is_image: f"{_SYSTEM.format('images' if is_image else 'videos')}\n" for is_image in (True, False)}
 _FEWEST_ROWS, _ROW_STEP = 128, 512
-_LIKE_JSON = re.compile(r"""\s*(```\w*\s*)?\{\s*["'“]""")  # also in a chat model's fence, or with other quotes
+_LIKE_JSON = re.compile(r"""\s*(```\w*\s*)?(\[\s*)?\{\s*["'“]""")  # also in a fence or a list, or with other quotes
 
 
 @dataclass(kw_only=True)
@@ -94,7 +94,8 @@ class Cosmos3TextEncoder(PretrainedEncoder, TextEncoder):
         turns = [{"role": "system", "content": system.strip()}] if system else []
         turns.append({"role": "user", "content": (caption := caption.removeprefix(system))})
         if _LIKE_JSON.match(caption) and _as_json(caption) is None:
-            self._warn_once("a caption is not valid JSON, so it is read as prose; correct it and its like", caption)
+            problem = "a caption is not one valid JSON object, so it is read as prose; correct it and its like"
+            self._warn_once(problem, caption)
         options = {"add_generation_prompt": True, "add_vision_id": False, "return_dict": True}
         ids, room = self._tokenizer.apply_chat_template(turns, **options)["input_ids"], self.max_length - 2
         if len(ids) > room:

@@ -184,6 +184,7 @@ def test_a_structured_caption_is_taken_whole_unless_it_names_a_caption(tmp_path,
     whole, file = json.dumps(structured, ensure_ascii=False), tmp_path / "a.json"
     for content, column, expected in [
         (structured, None, whole),
+        ([structured], None, whole),
         ({"id": 7, "caption": structured}, None, whole),
         ({"caption": "short", "mine": structured}, "mine", whole),
         ({"temporal_caption": "It rains."}, None, '{"temporal_caption": "It rains."}'),

@@ -126,13 +126,15 @@ def test_json_is_put_on_one_line_and_a_long_caption_is_cut_before_its_ending(sav
     assert caplog.text.count("is cut to 38") == 1
 
 
-@pytest.mark.parametrize("broken", ['{"subjects": ["cat"],}', "{'fps': 24}", '```json\n{"fps": 24}\n```'])
+@pytest.mark.parametrize(
+    "broken", ['{"subjects": ["cat"],}', "{'fps': 24}", '```json\n{"fps": 24}\n```', '[{"fps": 24}]']
+)
 def test_json_that_is_read_as_prose_gets_one_warning(saved, caplog, broken):
     encoder, clip = Cosmos3TextEncoder(source=saved[1]), (9, 16, 16, 24.0)
     encoder.encode([encoder.worded(caption, clip) for caption in ('{"fps": 24}', "{red|blue} cat")], CPU)
-    assert "not valid JSON" not in caplog.text
+    assert "read as prose" not in caplog.text
     encoder.encode([encoder.worded(broken, clip)] * 2, CPU)
-    assert caplog.text.count("not valid JSON") == 1
+    assert caplog.text.count("read as prose") == 1
 
 
 @pytest.mark.parametrize("frames, budget", [(1, 2**40), (13, 2**40), (13, 1)])
