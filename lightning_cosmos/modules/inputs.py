@@ -39,6 +39,14 @@ class ModelInputs(NamedTuple):
     extra: Mapping[str, Any] = {}
 
 
+def refuse_dicts(prompts: Any) -> None:
+    """A JSON caption that is still a dict would pass for a list of its keys."""
+    are_dicts = isinstance(prompts, Mapping) or (
+        isinstance(prompts, list | tuple) and any(isinstance(each, Mapping) for each in prompts)
+    )
+    require(not are_dicts, "A prompt is a dict. Give a JSON caption as a string: json.dumps(caption).")
+
+
 class BatchInputs(StartWeights):
     tokenizer: Tokenizer
     text_encoder: TextEncoder | None
@@ -101,6 +109,7 @@ class BatchInputs(StartWeights):
         """What the text encoder takes for captions of such clips: one for each, or one for all. Embeddings pass."""
         if isinstance(captions, Tensor) or not clips or not self._words_captions():
             return captions
+        refuse_dicts(captions)
         texts = [captions] if isinstance(captions, str) else captions
         return [self.text_encoder.worded(*pair, negative) for pair in zip(texts, itertools.cycle(clips))]  # type: ignore[union-attr]
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_cosmos.errors import require
 from lightning_cosmos.modules.generation import Generation
+from lightning_cosmos.modules.inputs import refuse_dicts
 
 
 def generate_chunks(
@@ -34,6 +35,7 @@ def generate_chunks(
 
         video = torch.cat(list(generate_chunks(module, ["it rises", "it falls"], guidance=None)), dim=2)
     """
+    refuse_dicts(prompts)
     texts = [prompts] if isinstance(prompts, str | Tensor) else prompts
     length = module.sample_size(*map(options.get, ("num_frames", "height", "width")))[0]
     count = chunk_count(len(texts), frames, length, overlap, module.tokenizer.temporal)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from lightning_cosmos import storage
 from lightning_cosmos.errors import require
 from lightning_cosmos.media.writing import SUFFIXES
+from lightning_cosmos.modules.inputs import refuse_dicts
 
 MAX_VIDEOS = 100_000
 Prompts = str | Sequence[str | Sequence[str]]
@@ -21,6 +22,7 @@ class Video(NamedTuple):
 
 def planned_videos(prompt: Prompts, seed: int | Collection[int]) -> list[Video]:
     """Each prompt with each seed."""
+    refuse_dicts(prompt)
     prompts, seeds = [prompt] if isinstance(prompt, str) else prompt, seed if isinstance(seed, Collection) else [seed]
     check_count(len(prompts) * len(seeds))
     return [

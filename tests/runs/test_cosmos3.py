@@ -12,13 +12,14 @@ from lightning_cosmos import storage
 from lightning_cosmos.checkpoints import load_checkpoint
 from lightning_cosmos.contracts import derive_seed
 from lightning_cosmos.data import FolderDataModule
+from lightning_cosmos.errors import InputError
 from lightning_cosmos.media.frames import probe, read_frames
 from lightning_cosmos.modules import export_run, load_module, released_module
 from lightning_cosmos.networks import Cosmos3DiT, Cosmos3TextEncoder, Wan22Tokenizer
 from lightning_cosmos.networks.cosmos3.files import is_of_the_text_tower
 from lightning_cosmos.networks.cosmos3.folder import BaseFolder
 from lightning_cosmos.networks.fast import working_weights
-from lightning_cosmos.runs import sample_record
+from lightning_cosmos.runs import sample_record, sample_run
 from tests import tiny_cosmos3
 from tests.media.clips import numbered, write_clip
 from tests.post_training import cosmos, fit, flags, losses, refusal, write_footage
@@ -318,6 +319,14 @@ def test_a_video_is_continued_at_its_own_rate(lora_run, footage, mixed, tmp_path
 @pytest.mark.parametrize("prompt", ["a cat", "a cat. ", "\na cat.\n"])
 def test_space_around_a_prompt_does_not_change_its_wording(prompt):
     assert Cosmos3TextEncoder().worded(prompt, (1, 32, 48, 24.0)) == "a cat. This image is of 32x48 resolution."
+
+
+@pytest.mark.parametrize("prompt", [{"subjects": "a cat", "context": "a lab"}, [{"subjects": "a cat"}]])
+def test_a_dict_is_not_sampled_as_its_keys(nano, tmp_path, prompt):
+    with pytest.raises(InputError, match="json.dumps"):
+        released_module(nano).generate(prompt, steps=1, **SIZE)
+    with pytest.raises(InputError, match="json.dumps"):
+        sample_run(nano, tmp_path, prompt=prompt, steps=1, **SIZE)
 
 
 def test_weight_gradients_are_products_of_16_bit_factors(edge, footage, tmp_path, monkeypatch):
