@@ -74,6 +74,7 @@ class ExportWeights:
     text_adapter: str | None = None  # where Anima's is
     pipeline: str | None = None  # the folder with the rest of Cosmos 3, which its export copies
     system_prompt: bool | None = None  # whether that run trained with one
+    templates: bool = True  # and with the sentences on length and size
 
     def of_the_text_path(self) -> Tensors:
         """What a single file of Anima holds beside the network. Other programs know the model by it."""
@@ -178,6 +179,7 @@ def of_a_run(checkpoint: dict[str, Any], ema: bool, pretrained: storage.Location
         encoder = _encoder_arguments(stored, Cosmos3TextEncoder)
         holder = pretrained or encoder.get("source") or checkpoint.get(SOURCE_KEY)
         weights.pipeline, weights.system_prompt = holder and os.fspath(holder), encoder.get("system_prompt")
+        weights.templates = encoder.get("templates", True)
     return weights
 
 

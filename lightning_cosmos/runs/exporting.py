@@ -13,7 +13,7 @@ from lightning_cosmos.modules.policy.description import POLICY_KEY
 from lightning_cosmos.modules.policy.files import MODEL_FILE, prefix_beside
 from lightning_cosmos.modules.start_weights import stored_parts
 from lightning_cosmos.networks import Cosmos3DiT, lora_files
-from lightning_cosmos.networks.cosmos3.files import PIPELINE_FILE
+from lightning_cosmos.networks.cosmos3.files import PIPELINE_FILE, has_system_prompt
 from lightning_cosmos.networks.cosmos3.folder import BaseFolder
 from lightning_cosmos.networks.sources import WEIGHT_FILES
 from lightning_cosmos.networks.weight_files import DIFFUSERS_STEM, EXTRA_FILE, LORA_FILE, write_safetensors
@@ -91,6 +91,8 @@ def export_run(
         _check_place(base, weights.pipeline, place, overwrite)
     _write(weights, lora, checkpoint, place, layout, getattr(torch, dtype), pretrained, base)
     _warn_of_gaps(weights, layout)
+    if POLICY_KEY not in checkpoint:
+        _warn_of_other_wording(weights, layout)
     return place
 
 
@@ -174,6 +176,21 @@ def _write(
         log.warning(
             f"{listed(changes.differences, 2)} cannot be adapters, and are stored as differences. ComfyUI reads those; "
             "diffusers refuses the file, so give it --format diffusers."
+        )
+
+
+def _warn_of_other_wording(weights: ExportWeights, layout: str) -> None:
+    """Readers of a Cosmos 3 export may give it other text than it trained on."""
+    if not weights.templates:
+        log.warning(
+            "this run trained with templates false, which an export cannot record, so its readers add sentences on "
+            "length and size to prose. In diffusers, give add_resolution_template=False, add_duration_template=False."
+        )
+    own = weights.system_prompt
+    if layout == "lora" and own is not None and weights.source and own != has_system_prompt(weights.source):
+        log.warning(
+            f"this run trained with system_prompt {str(own).lower()}, unlike its base's default, and adapters cannot "
+            f"record that. In diffusers, give use_system_prompt={own}. --format diffusers records it."
         )
 
 

@@ -329,6 +329,16 @@ def test_a_dict_is_not_sampled_as_its_keys(nano, tmp_path, prompt):
         sample_run(nano, tmp_path, prompt=prompt, steps=1, **SIZE)
 
 
+def test_an_export_names_the_wording_that_it_cannot_record(lora_run, tmp_path, caplog):
+    export_run(lora_run, tmp_path / "same.safetensors")
+    assert "cannot record" not in caplog.text
+    checkpoint = load_checkpoint(lora_run)
+    checkpoint["hyper_parameters"]["text_encoder"]["init_args"] |= {"templates": False, "system_prompt": True}
+    torch.save(checkpoint, tmp_path / "other.ckpt")
+    export_run(tmp_path / "other.ckpt", tmp_path / "other.safetensors")
+    assert "add_duration_template=False" in caplog.text and "use_system_prompt=True" in caplog.text
+
+
 def test_weight_gradients_are_products_of_16_bit_factors(edge, footage, tmp_path, monkeypatch):
     """In float32, which the norms' weights are in, a step takes three times as long."""
     factors, add_product = [], working_weights._add_product
