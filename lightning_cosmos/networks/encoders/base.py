@@ -12,6 +12,8 @@ from lightning_cosmos.networks.encoders.vae_files import as_vae_folder
 from lightning_cosmos.storage.recipes import Recorded
 from lightning_cosmos.storage.redaction import redact
 
+_NETWORKS = ("CosmosTransformer3DModel", "Cosmos3OmniTransformer")
+
 
 class Encoder(Recorded):
     """A frozen part. It is no `nn.Module`, which keeps it out of checkpoints, the optimizer, the EMA and DDP.
@@ -63,7 +65,7 @@ class PretrainedEncoder(Encoder):
         folder = as_vae_folder(root) if part == "vae" and root.is_file() else sources.component(root, part)
         file = folder / "config.json"
         config = json.loads(file.read_bytes()) if file.is_file() else None
-        if not config or config.get("_class_name") == "CosmosTransformer3DModel":
+        if not config or config.get("_class_name") in _NETWORKS or config.get("model_type") == "cosmos3_omni":
             option = "tokenizer" if part == "vae" else part
             raise InputError(f"{self.source} holds no {part}. Give a folder or hub id in --model.{option}.source.")
         return folder, config

@@ -158,6 +158,7 @@ def test_parts_that_do_not_belong_together_are_refused(saved):
         (lambda: WanTokenizer(source=folder).model(CPU), "set --model.tokenizer to Wan22Tokenizer"),
         (lambda: Cosmos3DiT.from_pretrained(folder, rope_theta=10.0), "rope_theta is 10.0 here"),
         (lambda: Cosmos3DiT.from_pretrained(f"{folder}/vae"), "holds no Cosmos3OmniTransformer"),
+        (lambda: Wan22Tokenizer(source=f"{folder}/transformer").channels, "holds no vae"),
         (lambda: Cosmos3DiT(num_key_value_heads=3), "must divide"),
         (lambda: net(x, sigma, text[..., :16]), "Cosmos3TextEncoder"),
         (lambda: net(x[:, :3], sigma, text), "Wan22Tokenizer"),
