@@ -80,9 +80,10 @@ def export_run(
     else:
         weights = export_weights.of_a_model(os.fspath(run))
     has_adapters = weights.lora or (files and not checkpoint)
+    whole_formats = "diffusers" if isinstance(weights.net, Cosmos3DiT) else "diffusers or nvidia"
     require(
         has_adapters or layout not in lora_files.FORMATS,
-        f"This {'run' if checkpoint else 'model'} has no adapters. Use --format diffusers or nvidia.",
+        f"This {'run' if checkpoint else 'model'} has no adapters. Use --format {whole_formats}.",
     )
     at_base = weights.source and storage.normalize(weights.source) in (place, place.removesuffix("/transformer"))
     role = "the base that this run's checkpoints need" if checkpoint else "the model that is being exported"

@@ -256,6 +256,7 @@ def test_exports_that_would_be_wrong_are_refused(full_run, edge, nano, tmp_path,
     before = contents(edge)
     for arguments, message in [
         ([tmp_path / "model.pt"], "Cosmos 3 has no nvidia format"),
+        ([tmp_path / "a.safetensors"], "no adapters. Use --format diffusers."),
         ([edge, "--overwrite"], "overlaps"),
         ([edge / "tuned"], "overlaps"),
         ([tmp_path / "mine"], "has vae already"),
