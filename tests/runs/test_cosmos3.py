@@ -317,11 +317,6 @@ def test_a_video_is_continued_at_its_own_rate(lora_run, footage, mixed, tmp_path
         assert (sample_record(out)["fps"], probe(str(out)).fps) == (rate, rate)
 
 
-@pytest.mark.parametrize("prompt", ["a cat", "a cat. ", "\na cat.\n"])
-def test_space_around_a_prompt_does_not_change_its_wording(prompt):
-    assert Cosmos3TextEncoder().worded(prompt, (1, 32, 48, 24.0)) == "a cat. This image is of 32x48 resolution."
-
-
 @pytest.mark.parametrize("prompt", [{"subjects": "a cat", "context": "a lab"}, [{"subjects": "a cat"}]])
 def test_a_dict_is_not_sampled_as_its_keys(nano, tmp_path, prompt):
     with pytest.raises(InputError, match="json.dumps"):

@@ -55,7 +55,7 @@ class Cosmos3TextEncoder(PretrainedEncoder, TextEncoder):
         if (structured := _as_json(caption)) is not None:
             caption = structured
         elif self.templates:
-            prose = caption.strip().rstrip(".")  # a folder's captions come stripped, and a prompt may not
+            prose = caption.rstrip(".")  # space around it stays, as in diffusers
             sentences = [f"{prose}."] if prose else []
             if frames > 1:
                 sentences.append(f"The video {be} {frames / fps:.1f} seconds long and {be} of {fps:.0f} FPS.")
