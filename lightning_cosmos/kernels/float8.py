@@ -1,7 +1,8 @@
 """Casting a matrix to FP8 with one scale, as torchao's tensorwise recipe does, and multiplying two such matrices.
 
-The GPU multiplies FP8 only along rows, so a matrix that is used both ways is also stored transposed. Around a GELU the
-scale comes from a bound, so that neither its output nor its gradient ever exists in a wider type.
+The GPU multiplies FP8 only along rows, so a matrix that is used both ways is also stored transposed. Around an
+activation the scale comes from a bound, so that neither its output nor its gradient ever exists in a wider type.
+An activation is "gelu", "relu2" (the squared ReLU) or "none".
 """
 
 from typing import NamedTuple
@@ -13,7 +14,8 @@ from torch import Tensor
 from lightning_cosmos.kernels.dispatch import ceil_div, has_triton
 
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
-_STEEPEST_GELU = 1.13
+# The steepest slope. That of the squared ReLU grows with the root of its output's unit, and is given for a unit of 1.
+_STEEPEST = {"gelu": 1.13, "relu2": 2 * torch.finfo(VALUES).max ** 0.5}
 _PADDING = 128  # products need multiples of 16, and whole cache lines are faster
 
 
@@ -43,36 +45,37 @@ def _scaled_by_torchao(value: Tensor, peak: Tensor, dtype: torch.dtype, columns:
     return Float8(by_rows, by_columns, 1 / scale)
 
 
-def cast_torch(x: Tensor, dtype: torch.dtype, columns: int, gelu: bool = False) -> Float8:
-    x = x.float()
-    return _scaled_by_torchao(F.gelu(x) if gelu else x, x.abs().max(), dtype, columns)
+def cast_torch(x: Tensor, dtype: torch.dtype, columns: int, activation: str = "none") -> Float8:
+    x = F.relu(x.float()).square() if activation == "relu2" else x.float()
+    return _scaled_by_torchao(F.gelu(x) if activation == "gelu" else x, x.abs().max(), dtype, columns)
 
 
-def cast(x: Tensor, dtype: torch.dtype, columns: int, gelu: bool = False) -> Float8:
-    """x, or GELU(x). The transpose is `columns` wide: 0 leaves it out."""
+def cast(x: Tensor, dtype: torch.dtype, columns: int, activation: str = "none") -> Float8:
+    """x, after the activation. The transpose is `columns` wide: 0 leaves it out."""
     if not has_triton(x.device):
-        return cast_torch(x, dtype, columns, gelu)
+        return cast_torch(x, dtype, columns, activation)
     from lightning_cosmos.kernels import float8_triton
 
     result = empty(x, dtype, columns)
-    float8_triton.cast(x, *result, gelu=gelu)
+    float8_triton.cast(x, *result, activation)
     return result
 
 
-def cast_gelu_backward_torch(d_out: Tensor, x: Tensor, gelu_unit: Tensor, columns: int) -> tuple[Float8, Tensor]:
-    d_x = torch.ops.aten.gelu_backward(d_out.float(), x.float())
-    gradient = _scaled_by_torchao(d_x, d_out.abs().max().float() * _STEEPEST_GELU, GRADIENTS, columns)
-    return gradient, cast_torch(x, VALUES, columns, gelu=True).by_columns
+def cast_backward_torch(d_out: Tensor, x: Tensor, unit: Tensor, columns: int, activation: str) -> tuple[Float8, Tensor]:
+    d_out, x, steepest = d_out.float(), x.float(), _STEEPEST[activation] * (unit.sqrt() if activation == "relu2" else 1)
+    d_x = torch.ops.aten.gelu_backward(d_out, x) if activation == "gelu" else 2 * F.relu(x) * d_out
+    gradient = _scaled_by_torchao(d_x, d_out.abs().max() * steepest, GRADIENTS, columns)
+    return gradient, cast_torch(x, VALUES, columns, activation).by_columns
 
 
-def cast_gelu_backward(d_out: Tensor, x: Tensor, gelu_unit: Tensor, columns: int) -> tuple[Float8, Tensor]:
-    """The gradient of x, and GELU(x) transposed in its forward pass's unit: free to make here, so none is kept."""
+def cast_backward(d_out: Tensor, x: Tensor, unit: Tensor, columns: int, activation: str) -> tuple[Float8, Tensor]:
+    """The gradient of x, and its activation transposed in the forward `unit`: free to make here, so none is kept."""
     if not has_triton(x.device):
-        return cast_gelu_backward_torch(d_out, x, gelu_unit, columns)
+        return cast_backward_torch(d_out, x, unit, columns, activation)
     from lightning_cosmos.kernels import float8_triton
 
     gradient, again = empty(d_out, GRADIENTS, columns), x.new_empty((x.shape[1], columns), dtype=VALUES)
-    float8_triton.cast(d_out, *gradient, headroom=_STEEPEST_GELU, through_gelu=(x.contiguous(), again, gelu_unit))
+    float8_triton.cast(d_out, *gradient, activation, _STEEPEST[activation], (x.contiguous(), again, unit))
     return gradient, again
 
 

@@ -12,13 +12,14 @@ _TILE = 64
 
 
 @triton.jit
-def _peaks(x, out, count, BLOCK: tl.constexpr):
+def _peaks(x, out, count, BLOCK: tl.constexpr, POSITIVE: tl.constexpr):
     """From the end, which was written last and may still be in the cache, to the start, which is read next."""
     peak = tl.zeros([BLOCK], tl.float32)
     blocks = tl.cdiv(count, BLOCK)
     for block in range(tl.program_id(0), blocks, tl.num_programs(0)):
         at = tl.cast(blocks - 1 - block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
-        peak = tl.maximum(peak, tl.abs(tl.load(x + at, at < count, 0.0).to(tl.float32)))
+        value = tl.load(x + at, at < count, 0.0).to(tl.float32)
+        peak = tl.maximum(peak, value if POSITIVE else tl.abs(value))
     tl.store(out + tl.program_id(0), tl.max(peak))
 
 
@@ -30,6 +31,18 @@ def _normal(x):
     t = root * root
     tail = density * t * (0.4361836 + t * (-0.1201676 + t * 0.9372980))
     return tl.where(x > 0, 1 - tail, tail), density
+
+
+@triton.jit
+def _activated(x, ACTIVATION: tl.constexpr):
+    """Its value and its slope."""
+    if ACTIVATION == "gelu":
+        below, density = _normal(x)
+        value, slope = x * below, below + x * density
+    else:
+        positive = tl.where(x < 0, 0.0, x)  # keeps a NaN
+        value, slope = positive * positive, 2 * positive
+    return value, slope
 
 
 @triton.jit
@@ -53,32 +66,37 @@ def _store_transposed(out, quarters, quad, column, padded, WIDTH: tl.constexpr):
 
 @triton.jit
 def _cast(
-    x, peaks, by_rows, by_columns, unit, gelu_input, gelu_columns, gelu_unit, rows, padded, largest, headroom,
-    WIDTH: tl.constexpr, GELU: tl.constexpr, TRANSPOSE: tl.constexpr, PEAKS: tl.constexpr, TILE: tl.constexpr,
+    x, peaks, by_rows, by_columns, unit, hidden, activated_columns, activated_unit, rows, padded, largest, headroom,
+    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, TRANSPOSE: tl.constexpr, PEAKS: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     across: tl.constexpr = (WIDTH + TILE - 1) // TILE
     quad = (tl.program_id(0) // across * (TILE // 4) + tl.arange(0, TILE // 4)).to(tl.int64)
     column = tl.program_id(0) % across * TILE + tl.arange(0, TILE)
-    peak = tl.maximum(tl.max(tl.load(peaks + tl.arange(0, PEAKS))) * headroom, 1e-12)
-    scaled, gelus = (), ()
+    peak = tl.max(tl.load(peaks + tl.arange(0, PEAKS)))
+    if ACTIVATION == "relu2":
+        if hidden is None:
+            peak *= peak
+        else:
+            peak *= tl.sqrt(tl.load(activated_unit))
+    peak = tl.maximum(peak * headroom, 1e-12)
+    scaled, activated = (), ()
     for offset in tl.static_range(4):
         at, inside = _places(4 * quad + offset, column, rows, WIDTH)
         value = tl.load(x + at, inside, 0.0).to(tl.float32)
-        if GELU:
-            value *= _normal(value)[0]
-        if gelu_input is not None:
-            point = tl.load(gelu_input + at, inside, 0.0).to(tl.float32)
-            below, density = _normal(point)
-            value *= below + point * density
-            gelus += (point * below * (1 / tl.load(gelu_unit)),)
+        if hidden is not None:
+            again, slope = _activated(tl.load(hidden + at, inside, 0.0).to(tl.float32), ACTIVATION)
+            value *= slope
+            activated += (again * (1 / tl.load(activated_unit)),)
+        elif ACTIVATION != "none":
+            value = _activated(value, ACTIVATION)[0]
         scaled += (value * (largest / peak),)
     for offset in tl.static_range(4):  # after all the loads, which could not pass a store
         at, inside = _places(4 * quad + offset, column, rows, WIDTH)
         tl.store(by_rows + at, scaled[offset].to(by_rows.dtype.element_ty), inside)  # saturates, and keeps a NaN
     if TRANSPOSE:
         _store_transposed(by_columns, scaled, quad, column, padded, WIDTH)
-        if gelu_input is not None:
-            _store_transposed(gelu_columns, gelus, quad, column, padded, WIDTH)
+        if hidden is not None:
+            _store_transposed(activated_columns, activated, quad, column, padded, WIDTH)
     if tl.program_id(0) == 0:
         tl.store(unit, peak / largest)
 
@@ -88,15 +106,16 @@ def cast(
     by_rows: Tensor,
     by_columns: Tensor,
     unit: Tensor,
-    gelu: bool = False,
+    activation: str = "none",
     headroom: float = 1.0,
-    through_gelu: tuple[Tensor | None, ...] = (None, None, None),
+    through: tuple[Tensor | None, ...] = (None, None, None),
 ) -> None:
+    """With `through`, x is the gradient of the activation's output: see `float8.cast_backward`."""
     x, (rows, width), padded = x.contiguous(), x.shape, by_columns.shape[1]
     peaks = x.new_empty(_PEAKS, dtype=torch.float32)
     with torch.cuda.device_of(x):
-        _peaks[(_PEAKS,)](x, peaks, rows * width, 4096, num_warps=8)
+        _peaks[(_PEAKS,)](x, peaks, rows * width, 4096, activation == "relu2" and through[0] is None, num_warps=8)
         _cast[(ceil_div(max(rows, padded), _TILE) * ceil_div(width, _TILE),)](
-            x, peaks, by_rows, by_columns, unit, *through_gelu, rows, padded, torch.finfo(by_rows.dtype).max, headroom,
-            width, gelu, padded > 0, _PEAKS, _TILE,
+            x, peaks, by_rows, by_columns, unit, *through, rows, padded, torch.finfo(by_rows.dtype).max, headroom,
+            width, activation, padded > 0, _PEAKS, _TILE,
         )  # fmt: skip

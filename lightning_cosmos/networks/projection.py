@@ -29,6 +29,12 @@ def any_wrapped(*layers: nn.Module) -> bool:
     return not all(isinstance(layer, nn.Linear) for layer in layers)
 
 
+def fuse_in_float8(up: Matrix, down: Matrix, first: Projection, second: Projection) -> bool:
+    """Whether two layers and their activation can run as one, with `in_float8`."""
+    both_in_float8 = up.float8 is not None and down.float8 is not None
+    return both_in_float8 and not any_wrapped(first, second) and first.lora_A is None and second.lora_A is None
+
+
 def project(x: Tensor, matrix: Matrix, *layers: Projection) -> Tensor:
     """Several equally wide projections of one input, side by side. `matrix` is their weights."""
     if any_wrapped(*layers):

@@ -146,38 +146,43 @@ def assert_same_cast(ours, reference, columns):
     assert torch.equal(ours.by_columns.float(), transposed)
 
 
-@pytest.mark.parametrize("dtype, gelu", [(float8.VALUES, False), (float8.VALUES, True), (float8.GRADIENTS, False)])
+@pytest.mark.parametrize(
+    "dtype, activation", [(float8.GRADIENTS, "none"), *((float8.VALUES, a) for a in ("none", "gelu", "relu2"))]
+)
 @float8_cases
-def test_float8_cast(device, launched, shape, columns, source, dtype, gelu):
+def test_float8_cast(device, launched, shape, columns, source, dtype, activation):
     torch.manual_seed(0)
-    x = random(*shape, dtype=source, device=device).detach()
-    assert_same_cast(float8.cast(x, dtype, columns, gelu), float8.cast_torch(x, dtype, columns, gelu), columns)
+    x = random(*shape, dtype=source, device=device).detach() - 1  # its peak is a negative value
+    assert_same_cast(*(cast(x, dtype, columns, activation) for cast in (float8.cast, float8.cast_torch)), columns)
     assert launched == CASTS
 
 
+@pytest.mark.parametrize("activation", ["gelu", "relu2"])
 @float8_cases
-def test_float8_cast_through_gelu(device, launched, shape, columns, source):
+def test_float8_cast_through_an_activation(device, launched, shape, columns, source, activation):
     torch.manual_seed(0)
     d_out, x = (random(*shape, dtype=source, device=device).detach() for _ in range(2))
-    arguments = (d_out, x, float8.cast(x, float8.VALUES, 0, gelu=True).unit, columns)
+    d_out[0, 0], x[0, 0] = -9, 9  # both peaks in one place reach the gradient's bound
+    arguments = (d_out, x, float8.cast(x, float8.VALUES, 0, activation).unit, columns, activation)
     launched.clear()
-    (ours, gelu), (reference, reference_gelu) = (
-        float8.cast_gelu_backward(*arguments),
-        float8.cast_gelu_backward_torch(*arguments),
-    )
+    (ours, again), (reference, expected) = float8.cast_backward(*arguments), float8.cast_backward_torch(*arguments)
     assert_same_cast(ours, reference, columns)
-    assert gelu.shape == reference_gelu.shape and (not columns or error(gelu, reference_gelu.double()) < 0.01)
+    assert again.shape == expected.shape and (not columns or error(again, expected.double()) < 0.01)
+    assert ours.by_rows.float()[0, 0].item() * ours.unit.item() == pytest.approx(
+        {"gelu": -9, "relu2": -162}[activation], rel=0.1
+    )
     assert launched == CASTS
 
 
+@pytest.mark.parametrize("activation", ["none", "relu2"])
 @pytest.mark.parametrize("fault", [float("nan"), float("inf")])
 @pytest.mark.parametrize("device", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
-def test_a_float8_cast_hides_no_fault_and_takes_zeros(device, launched, fault):
+def test_a_float8_cast_hides_no_fault_and_takes_zeros(device, launched, fault, activation):
     x = torch.zeros(20, 32, device=device, dtype=torch.bfloat16)
-    zeros = float8.cast(x, torch.float8_e5m2, 128)
+    zeros = float8.cast(x, torch.float8_e5m2, 128, activation)
     assert not (zeros.by_rows.float() * zeros.unit).any()
     x[3, 4] = fault
-    faulty = float8.cast(x, torch.float8_e5m2, 128)
+    faulty = float8.cast(x, torch.float8_e5m2, 128, activation)
     assert not faulty.by_rows.float()[3, 4].isfinite() and not faulty.by_columns.float()[4, 3].isfinite()
     assert launched == CASTS
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from lightning_cosmos.checkpoints import load_checkpoint
+from lightning_cosmos.kernels import float8
 from lightning_cosmos.modules import export_run, load_module
 from lightning_cosmos.networks import Cosmos3DiT
 from lightning_cosmos.networks.fast import blocks
@@ -102,3 +103,14 @@ def test_all_blocks_share_one_compiled_graph_for_each_shape(reference, tmp_path,
     monkeypatch.setattr(blocks, "_compiled_run", functools.cache(blocks._compiled_run.__wrapped__))
     assert_same_run(fit(tmp_path, {"model.compile": True}), reference, 1e-5)
     assert len(graphs) == 2  # images and video
+
+
+def test_edges_activation_is_part_of_its_fp8_casts(tmp_path, monkeypatch):
+    seen, cast_backward = [], float8.cast_backward
+    monkeypatch.setattr(float8, "cast_backward", lambda *inputs: seen.append(inputs[-1]) or cast_backward(*inputs))
+    settings = {"trainer.precision": "bf16-mixed", "data.batch_size": 2, "trainer.max_steps": 4}
+    for fp8 in (False, True):
+        fit(tmp_path / str(fp8), settings | {"model.fp8": fp8})
+    assert seen == ["relu2"] * 4 * 3
+    for key in ("train/loss", "clip_grad_norm/global"):
+        assert column(tmp_path / "True", key) == pytest.approx(column(tmp_path / "False", key), rel=0.05)

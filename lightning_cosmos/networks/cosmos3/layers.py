@@ -16,8 +16,8 @@ from lightning_cosmos.kernels.dispatch import wide
 from lightning_cosmos.kernels.head_norm import normalise_heads
 from lightning_cosmos.kernels.joint_attention import attend_jointly
 from lightning_cosmos.networks.costs import Arithmetic, BlockCost
-from lightning_cosmos.networks.fast.matrices import Matrix, StackedBlock, matrix_of
-from lightning_cosmos.networks.projection import Projection, any_wrapped, project
+from lightning_cosmos.networks.fast.matrices import Matrix, StackedBlock, in_float8, matrix_of
+from lightning_cosmos.networks.projection import Projection, any_wrapped, fuse_in_float8, project
 from lightning_cosmos.parallel.context import UNSPLIT, Split
 
 _TIME_WAVES = 128
@@ -55,8 +55,11 @@ class FeedForward(nn.Module):
         return gate | {"up": [self.up_proj], "down": [self.down_proj]}
 
     def forward(self, x: Tensor, matrices: Mapping[str, Matrix]) -> Tensor:
+        up, down = matrices["up"], matrices["down"]
+        if self.gate_proj is None and fuse_in_float8(up, down, self.up_proj, self.down_proj):
+            return in_float8(x, up, down, activation="relu2")
         gate = None if self.gate_proj is None else project(x, matrices["gate"], self.gate_proj)
-        return project(activate(project(x, matrices["up"], self.up_proj), gate), matrices["down"], self.down_proj)
+        return project(activate(project(x, up, self.up_proj), gate), down, self.down_proj)
 
 
 class JointAttention(nn.Module):
@@ -110,7 +113,7 @@ class JointAttention(nn.Module):
 
 
 def block_cost(config: Mapping[str, Any], S: int, L: int) -> BlockCost:
-    """For S tokens, and L of text. FP8 keeps no less, as each product has a copy of its input."""
+    """For S tokens, and L of text. FP8 keeps no more."""
     D, hidden, ups = config["hidden_size"], config["intermediate_size"], 1 + (config["hidden_act"] == "silu")
     Q, K = (config[name] * config["head_dim"] for name in ("num_attention_heads", "num_key_value_heads"))
     kept = S * (4 * D + 3 * Q + 3 * K + (1 + ups) * hidden) + 5 * L * K  # with the text before and after dropout

@@ -31,7 +31,7 @@ def layers_for_float8(blocks: Iterable[Any], device: torch.device, remedy: str =
     # The other products are too small to repay their casts.
     large = [layers for b in blocks for name, layers in b.stacks().items() if name not in b.SMALL + b.ON_TEXT]
     aligned = [layer for layers in large for layer in layers if math.gcd(*layer.weight.shape) % _ALIGNMENT == 0]
-    require(aligned, f"FP8 needs a CosmosDiT whose widths are multiples of 16. {remedy}")
+    require(aligned, f"FP8 needs a network whose widths are multiples of 16. {remedy}")
     return aligned
 
 
@@ -44,13 +44,13 @@ def cast_weight(weight: Tensor) -> Float8:
     return Float8(*_cast_weight(weight.detach()))
 
 
-def _forward_outputs(x: Tensor, weight: Tensor, weight_unit: Tensor, gelu: bool, columns: int) -> list[Tensor]:
+def _forward_outputs(x: Tensor, weight: Tensor, weight_unit: Tensor, activation: str, columns: int) -> list[Tensor]:
     return [x.new_empty((x.shape[0], weight.shape[0])), *float8.empty(x, VALUES, columns)[1:]]
 
 
 @operator("float8_linear", _forward_outputs)
-def _forward(x: Tensor, weight: Tensor, weight_unit: Tensor, gelu: bool, columns: int) -> list[Tensor]:
-    by_rows, by_columns, unit = float8.cast(x, VALUES, columns, gelu)
+def _forward(x: Tensor, weight: Tensor, weight_unit: Tensor, activation: str, columns: int) -> list[Tensor]:
+    by_rows, by_columns, unit = float8.cast(x, VALUES, columns, activation)
     return [float8.multiply(by_rows, unit, weight, weight_unit, x.dtype, fast=True), by_columns, unit]
 
 
@@ -81,29 +81,36 @@ def _backward(d_out: Tensor, x: list[Tensor], weight: list[Tensor], needed: bool
 
 
 @operator(
-    "float8_feed_forward_backward", lambda d_out, x, _, both, *rest: _gradient_outputs(d_out, x[0], both[::2], *rest)
+    "float8_feed_forward_backward",
+    lambda d_out, x, hidden, activation, both, *rest: _gradient_outputs(d_out, x[0], both[::2], *rest),
 )
 def _feed_forward_backward(
-    d_out: Tensor, x: list[Tensor], hidden: list[Tensor], weights: list[Tensor], needed: bool, dtype: torch.dtype
+    d_out: Tensor,
+    x: list[Tensor],
+    hidden: list[Tensor],
+    activation: str,
+    weights: list[Tensor],
+    needed: bool,
+    dtype: torch.dtype,
 ) -> list[Tensor]:
-    """`hidden` is the GELU's input, and the unit of its output."""
+    """`hidden` is the activation's input, and the unit of its output."""
     columns = x[0].shape[1]
     cast = float8.cast(d_out, GRADIENTS, columns)
-    d_gelu = _input_gradient(cast, weights[2:], d_out.dtype)
-    d_hidden, gelu = float8.cast_gelu_backward(d_gelu, hidden[0], hidden[1], columns)
+    d_activated = _input_gradient(cast, weights[2:], d_out.dtype)
+    d_hidden, activated = float8.cast_backward(d_activated, hidden[0], hidden[1], columns, activation)
     d_x = _input_gradient(d_hidden, weights[:2], d_out.dtype, needed)
-    return [d_x, _weight_gradient(d_hidden, x, dtype), _weight_gradient(cast, [gelu, hidden[1]], dtype)]
+    return [d_x, _weight_gradient(d_hidden, x, dtype), _weight_gradient(cast, [activated, hidden[1]], dtype)]
 
 
 def _only_needed(ctx: Any, d_x: Tensor, *d_weights: Tensor) -> tuple[Tensor | None, ...]:
     gradients = [d_x, *(each for d_weight in d_weights for each in (d_weight, None, None, None))]
-    return tuple(each if needed else None for each, needed in zip(gradients, ctx.needs_input_grad, strict=True))
+    return tuple(gradients[index] if needed else None for index, needed in enumerate(ctx.needs_input_grad))
 
 
 class Float8Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, by_rows: Tensor, by_columns: Tensor, unit: Tensor) -> Tensor:
-        out, *kept = _forward(x, by_rows, unit, False, float8.padded(x.shape[0]) if weight.requires_grad else 0)
+        out, *kept = _forward(x, by_rows, unit, "none", float8.padded(x.shape[0]) if weight.requires_grad else 0)
         ctx.save_for_backward(*kept, by_columns, unit)
         ctx.dtype = weight.dtype
         return out
@@ -115,19 +122,20 @@ class Float8Linear(torch.autograd.Function):
 
 
 class Float8FeedForward(torch.autograd.Function):
-    """Two layers with a GELU between them."""
+    """Two layers. The last argument names the activation between them."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *layers: Tensor) -> Tensor:
-        up, up_rows, up_columns, up_unit, down, down_rows, down_columns, down_unit = layers
+    def forward(ctx: Any, x: Tensor, *layers: Any) -> Tensor:
+        up, up_rows, up_columns, up_unit, down, down_rows, down_columns, down_unit, activation = layers
         columns = float8.padded(x.shape[0]) if up.requires_grad or down.requires_grad else 0
-        hidden, *kept = _forward(x, up_rows, up_unit, False, columns)
-        out, _, gelu_unit = _forward(hidden, down_rows, down_unit, True, 0)
-        ctx.save_for_backward(*kept, hidden, gelu_unit, up_columns, up_unit, down_columns, down_unit)
-        ctx.dtype = up.dtype
+        hidden, *kept = _forward(x, up_rows, up_unit, "none", columns)
+        out, _, activated_unit = _forward(hidden, down_rows, down_unit, activation, 0)
+        ctx.save_for_backward(*kept, hidden, activated_unit, up_columns, up_unit, down_columns, down_unit)
+        ctx.dtype, ctx.activation = up.dtype, activation
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         saved, needed = list(ctx.saved_tensors), ctx.needs_input_grad[0]
-        return _only_needed(ctx, *_feed_forward_backward(d_out, saved[:2], saved[2:4], saved[4:], needed, ctx.dtype))
+        gradients = _feed_forward_backward(d_out, saved[:2], saved[2:4], ctx.activation, saved[4:], needed, ctx.dtype)
+        return _only_needed(ctx, *gradients)

@@ -121,11 +121,11 @@ def matrix_of(layers: Sequence[nn.Linear]) -> Matrix:
     return Matrix(weight, float8, adapters=(stack(down), stack(up)) if is_one_rank else None)
 
 
-def in_float8(x: Tensor, *matrices: Matrix) -> Tensor:
-    """x through one matrix, or through two with a GELU between them."""
-    layers = [tensor for matrix in matrices for tensor in (matrix.weight, *(matrix.float8 or ()))]
-    function = Float8Linear if len(matrices) == 1 else Float8FeedForward
-    return function.apply(x.flatten(0, -2), *layers).unflatten(0, x.shape[:-1])
+def in_float8(x: Tensor, *matrices: Matrix, activation: str = "gelu") -> Tensor:
+    """x through one matrix, or through two with the activation between them."""
+    inputs = [x.flatten(0, -2), *(tensor for matrix in matrices for tensor in (matrix.weight, *(matrix.float8 or ())))]
+    output = Float8Linear.apply(*inputs) if len(matrices) == 1 else Float8FeedForward.apply(*inputs, activation)
+    return output.unflatten(0, x.shape[:-1])
 
 
 class _DeferredProduct(torch.autograd.Function):

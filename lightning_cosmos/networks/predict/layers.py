@@ -19,7 +19,7 @@ from lightning_cosmos.kernels.head_norm import normalise_heads
 from lightning_cosmos.kernels.modulation import add_and_modulate, add_gated
 from lightning_cosmos.networks.costs import Arithmetic, BlockCost
 from lightning_cosmos.networks.fast.matrices import Matrix, StackedBlock, in_float8, matrix_of
-from lightning_cosmos.networks.projection import Projection, any_wrapped, project
+from lightning_cosmos.networks.projection import Projection, any_wrapped, fuse_in_float8, project
 from lightning_cosmos.parallel.context import UNSPLIT, Split
 
 Text = Tensor | tuple[Tensor, ...]  # embeddings, or a block's keys and values of them
@@ -104,8 +104,7 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor, up: Matrix, down: Matrix) -> Tensor:
         first, second = self.layers()
-        both_in_float8 = up.float8 is not None and down.float8 is not None
-        if both_in_float8 and not any_wrapped(first, second) and first.lora_A is None and second.lora_A is None:
+        if fuse_in_float8(up, down, first, second):
             return in_float8(x, up, down)
         hidden = project(x, up, first)
         if torch.compiler.is_compiling() and down.adapters is not None and not down.weight.requires_grad:

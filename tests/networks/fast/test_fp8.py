@@ -12,8 +12,8 @@ from lightning_cosmos.networks.fast.matrices import Matrix, in_float8
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def ours(x, *weights):
-    return in_float8(x, *(Matrix(weight, cast_weight(weight)) for weight in weights))
+def ours(x, *weights, **options):
+    return in_float8(x, *(Matrix(weight, cast_weight(weight)) for weight in weights), **options)
 
 
 def errors(actual, expected, inputs):
@@ -36,9 +36,9 @@ def test_a_layer_computes_what_torchaos_does(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("frozen", [None, 0, 1])
-@pytest.mark.parametrize("layers", [1, 2])
+@pytest.mark.parametrize("layers, activation", [(1, "none"), (2, "gelu"), (2, "relu2")])
 @pytest.mark.parametrize("tokens", [7, 128])
-def test_layers_follow_float64_for_any_number_of_tokens(tokens, layers, frozen, device):
+def test_layers_follow_float64_for_any_number_of_tokens(tokens, layers, activation, frozen, device):
     torch.manual_seed(0)
     inputs = [torch.randn(3, tokens, 32, device=device, dtype=torch.bfloat16)]
     inputs += [torch.randn(*shape, device=device) / 6 for shape in [(48, 32), (16, 48)][:layers]]
@@ -46,9 +46,9 @@ def test_layers_follow_float64_for_any_number_of_tokens(tokens, layers, frozen, 
         tensor.requires_grad_(index != frozen)
     exact = inputs[0].double() @ inputs[1].double().T
     if layers == 2:
-        exact = F.gelu(exact) @ inputs[2].double().T
+        exact = (F.gelu(exact) if activation == "gelu" else F.relu(exact) ** 2) @ inputs[2].double().T
     limit = 0.1 if layers == 1 else 0.12  # rounded to 8 bits, once or twice, and no worse
-    assert all(0.01 < error < limit for error in errors(ours(*inputs), exact, inputs))
+    assert all(0.01 < error < limit for error in errors(ours(*inputs, activation=activation), exact, inputs))
 
 
 @pytest.mark.parametrize("device", DEVICES)
