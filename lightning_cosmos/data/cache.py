@@ -12,8 +12,9 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -93,12 +94,12 @@ class TensorCache:
         self.write_file(name, tensor_files.to_bytes({"value": tensor.cpu().contiguous()}, metadata))
 
     def read(self, name: str) -> Tensor:
+        if storage.is_local(self.folder):  # twice as fast, but its errors do not tell an outage from damage
+            with suppress(Exception):
+                return _value(*tensor_files.read_tensors(Path(self.folder, name), mapped=False))
         data = self.read_file(name)
         with explained(InputError, f"{self.folder}/{name} is damaged", REPAIR):
-            tensors, metadata = tensor_files.from_bytes(data)
-            if tensor_files.CHECKSUM_KEY not in metadata and not tensors["value"].isfinite().all():
-                raise ValueError("it holds NaN or infinity")
-            return tensors["value"]
+            return _value(*tensor_files.from_bytes(data))
 
     def write_options(self) -> None:
         if self.has_file(MANIFEST) and self._stored_options() is None:
@@ -208,6 +209,12 @@ class TensorCache:
                     shown, left = now, timedelta(seconds=round((now - began) / done * (len(todo) - done)))
                     log.info(f"{what}: {done} of {len(todo)}, {left} left")
         return changed
+
+
+def _value(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Tensor:
+    if tensor_files.CHECKSUM_KEY not in metadata and not tensors["value"].isfinite().all():
+        raise ValueError("it holds NaN or infinity")
+    return tensors["value"]
 
 
 def _read(reader: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from lightning_cosmos.data.large_text import once_pinned
 from lightning_cosmos.data.workers import notice_deaths_when_reading
 from lightning_cosmos.errors import RunError
 
@@ -41,7 +42,7 @@ class LookAheadLoader(DataLoader):
     def _delayed(self, ready: deque[Any], batches: Iterator[Any]) -> Iterator[Any]:
         while ready:
             ready.extend(itertools.islice(batches, 1))
-            yield ready.popleft()
+            yield once_pinned(ready.popleft())
         raise_if(self.failure)
 
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_cosmos import contracts, internals
 from lightning_cosmos.contracts import data_rank, derive_seed
-from lightning_cosmos.data import split
+from lightning_cosmos.data import large_text, split
 from lightning_cosmos.data.batches import BatchLoader, TrainingBatches
 from lightning_cosmos.data.look_ahead import LookAheadLoader
 from lightning_cosmos.data.source import SampleSource
@@ -203,7 +203,8 @@ class StreamDataModule(LightningDataModule):
             if trainer.max_epochs is not None and trainer.max_epochs >= 0:
                 internals.stop_at_step(trainer, self._stream.steps_for(trainer.max_epochs))
         _ = self.clip_size  # now, because a save that follows the loss of the data cannot read a sample
-        return self._loader(TrainingBatches(loader, self._stream, rank), self.num_workers, accumulation)
+        batches = TrainingBatches(loader, self._stream, rank)
+        return self._loader(batches, self.num_workers, accumulation, collate_fn=large_text.pinned_apart)
 
     def val_dataloader(self) -> DataLoader:
         loader, requests, (rank, ranks) = self._batches(self.val_entries, apart=True), [], data_rank(self.trainer)
@@ -233,6 +234,7 @@ class StreamDataModule(LightningDataModule):
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if self._stream and self.trainer and self.trainer.training:
             internals.set_epoch(self.trainer, self._stream.epoch(self.trainer.global_step + 1))
+            batch = large_text.sent_ahead(batch, self.trainer.strategy.root_device)
             encoder = getattr(self.trainer.lightning_module, "text_encoder", None)
             if getattr(encoder, "follows_clips", False) and contracts.FPS in batch:
                 # Captions name the rate, and to read it from the GPU the host would wait for the last micro-batch.

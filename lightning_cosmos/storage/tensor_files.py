@@ -47,9 +47,9 @@ def write_tensors(tensors: Mapping[str, Tensor], location: storage.Location, met
         storage.copy(file, location)
 
 
-def read_tensors(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """A local file's verified tensors, mapped into memory and not copied, and its metadata."""
-    with safetensors.safe_open(file, "pt") as opened:
+def read_tensors(file: Path, mapped: bool = True) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A local file's verified tensors, and its metadata. Mapping saves a copy, but makes a disk error fatal."""
+    with safetensors.safe_open(file, "pt", backend="mmap" if mapped else "pread") as opened:
         tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
         metadata = opened.metadata() or {}
     verify(tensors, metadata)
