@@ -201,7 +201,10 @@ def test_max_steps_lifts_a_limit_and_a_mistyped_rename_is_not_guessed_around(pol
     assert main(pusht) == 2 and "lacks observation.images.top" in capsys.readouterr().err
 
 
-def test_an_interrupt_ends_a_worker_that_is_stuck(policy):
+def test_an_interrupt_ends_a_worker_that_is_stuck(policy, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     class Stuck(Counting):
         def step(self, action):
             os.kill(os.getppid(), signal.SIGINT)
