@@ -12,6 +12,7 @@ model:
     class_path: lightning_cosmos.diffusion.Cosmos3Flow
   tokenizer:
     class_path: lightning_cosmos.networks.Wan22Tokenizer
+    init_args: {dtype: bfloat16}
   text_encoder:
     class_path: lightning_cosmos.networks.Cosmos3TextEncoder
     init_args: {dtype: bfloat16}
@@ -23,6 +24,7 @@ model:
     class_path: lightning_cosmos.modules.LambdaCosine
     init_args: {warm_up_steps: 50, cycle_lengths: 1000, f_min: 0.0}
   compile: true
+  cuda_graphs: true # clips this small leave the GPU waiting for the host
   activation_checkpointing: auto
   val_noise_levels: 4
 data:

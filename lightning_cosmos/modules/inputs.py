@@ -179,6 +179,8 @@ class BatchInputs(StartWeights):
         if clips.dtype != torch.uint8:
             return clips.to(torch.promote_types(clips.dtype, torch.float32))
         self.check_size(*clips.shape[2:])
+        if self.training:
+            self._fast_path.note_encoding(getattr(self.tokenizer, "memory_gib", 0) * 2**30)
         return self.tokenizer.encode(clips)
 
     def _no_text(self, text: Tensor) -> Tensor:

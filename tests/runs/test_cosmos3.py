@@ -26,7 +26,12 @@ from tests.post_training import cosmos, fit, flags, losses, refusal, write_foota
 
 SMALL = {
     "trainer": {"accumulate_grad_batches": 1},
-    "model": {"text_encoder.dtype": "float32", "conditioning.text_dropout": 0.5, "val_noise_levels": 1},
+    "model": {
+        "tokenizer.dtype": "float32",
+        "text_encoder.dtype": "float32",
+        "conditioning.text_dropout": 0.5,
+        "val_noise_levels": 1,
+    },
     "data": {"batch_size": 2},
 }
 SIZE = {"num_frames": 9, "height": 32, "width": 48}
@@ -356,3 +361,16 @@ def test_live_text_makes_the_host_wait_only_at_logging_steps(edge, footage, tmp_
     quiet = [f"--{name}=null" for name in ("validation", "preview", "checkpoint")]
     run = fit(tmp_path, [*options(edge, footage, "cosmos3_edge", trainer=trainer), *quiet])
     assert len(losses(run)) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_shipped_graphs_learn_what_eager_does(edge, footage, tmp_path, capsys, fp8):
+    trainer = {"accelerator": "gpu", "precision": "bf16-mixed", "max_steps": 12, "accumulate_grad_batches": 2}
+    model = {"tokenizer.dtype": "bfloat16", "optimizer.lr": 1e-3}
+    quiet = [f"--{name}=null" for name in ("validation", "checkpoint")]
+    runs = {"eager": {"cuda_graphs": False}, "fast": {"compile": True, "fp8": fp8}}
+    for name, changes in runs.items():
+        fit(tmp_path / name, [*options(edge, footage, "cosmos3_edge", trainer=trainer, model=model | changes), *quiet])
+    assert "cuda_graphs is no" not in capsys.readouterr().out
+    assert_close(losses(tmp_path / "fast"), losses(tmp_path / "eager"), rtol=0.05 if fp8 else 0.02, atol=0)

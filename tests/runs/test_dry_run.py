@@ -90,6 +90,13 @@ def test_cosmos_3_is_sized_by_its_name(config, billions, tower):
     assert round(job.weights.whole.all / 1e9, 1) == billions and job.encoder_bytes > 2e9 * tower + 1e9
 
 
+@pytest.mark.parametrize("gib, held", [(80, True), (40, False)])
+def test_graphs_cost_memory_only_where_auto_has_room_for_them(gib, held):
+    jobs = (read_job(["--config=cosmos3_nano_lora", f"--model.cuda_graphs={on}"], None) for on in ("true", "false"))
+    with_graphs, without = (memory(job, H100._replace(gib=gib)).total for job in jobs)
+    assert (with_graphs > without + GIB) == held and with_graphs >= without
+
+
 def test_an_outline_keeps_the_stage_of_its_model(tmp_path):
     folder = outline_of("nvidia/Cosmos-Predict2.5-2B@diffusers/base/pre-trained", str(tmp_path))
     assert by_shapes(network_of(folder), folder).name == "Predict2.5-2B/pre-trained"

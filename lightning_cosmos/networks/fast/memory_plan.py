@@ -13,7 +13,7 @@ from lightning_cosmos.parallel.context import splitting_group
 Mode = bool | Literal["selective"]
 
 _BY_MEMORY: tuple[Mode, ...] = (True, "selective", False)
-_USABLE = 0.9  # of the card; the allocator's fragments take the rest
+USABLE_SHARE = 0.9  # of the card; the allocator's fragments take the rest
 _SELECTIVE_INPUTS = 2.25  # the input, self-attention's output, and its statistics
 _WORKSPACE = 1.75  # the activations of the block whose backward pass is running, and their gradients
 
@@ -25,7 +25,7 @@ def room(device: torch.device) -> float | None:
     free, total = torch.cuda.mem_get_info(device)
     counts = torch.cuda.memory_stats_as_nested_dict(device)
     reserved, allocated = (counts[f"{kind}_bytes"]["all"]["current"] for kind in ("reserved", "allocated"))
-    return _USABLE * min(free + reserved, total * torch.cuda.get_per_process_memory_fraction(device)) - allocated
+    return USABLE_SHARE * min(free + reserved, total * torch.cuda.get_per_process_memory_fraction(device)) - allocated
 
 
 class MemoryPlan:
@@ -37,14 +37,15 @@ class MemoryPlan:
     def __init__(self, blocks: int, graphs: bool) -> None:
         self.blocks, self.graphs = blocks, graphs
         self.updates = 0  # that have begun their backward pass
+        self.encoder_bytes = 0.0  # the working memory of an encoder in the step, which graphs would not share
         self._kept: dict[tuple, int] = {}
         self._said: set[tuple] = set()
         self._modes: list[Mode] = []
-        self._roomy_size, self._has_recomputed = 0, False
+        self._roomy_size, self._was_tight = 0, False
 
     def admits_graphs(self, x: Tensor) -> bool:
         """Graphs hold their memory. So they wait until an input this large has fitted, and until none has not."""
-        return not self._has_recomputed and x.numel() <= self._roomy_size
+        return not self._was_tight and x.numel() <= self._roomy_size
 
     @torch.compiler.disable
     def mode(self, index: int, block: nn.Module, inputs: Any, forward: Callable[[], Any]) -> Mode:
@@ -62,12 +63,12 @@ class MemoryPlan:
             mode = _BY_MEMORY[int(splitting_group().least(_BY_MEMORY.index(mode)))]
         self._modes = [*self._modes[:index], mode]
         if left == 1:
-            self._conclude(x)
+            self._conclude(x, free)
         return mode
 
-    def _conclude(self, x: Tensor) -> None:
+    def _conclude(self, x: Tensor, free: float | None) -> None:
         wholly, partly = self._modes.count(True), self._modes.count("selective")
-        self._has_recomputed |= bool(wholly or partly)
+        self._was_tight |= bool(wholly or partly) or (free is not None and free < self.encoder_bytes)
         if self.updates < 2:  # the optimizer's state is still to come
             return
         self._roomy_size = max(self._roomy_size, x.numel())
@@ -111,7 +112,7 @@ def _kept_bytes(forward: Callable[[], Any], held: list[Tensor], device: torch.de
 def planned_modes(kept: float, input_bytes: float, blocks: int, card: float, taken: float) -> list[Mode]:
     """What a `MemoryPlan` will choose on a card of that size, once so much is taken by all but the activations."""
     modes: list[Mode] = []
-    free = _USABLE * card - taken
+    free = USABLE_SHARE * card - taken
     for left in range(blocks, 1, -1):
         modes.append(_first_that_fits(kept, input_bytes, 0, left, free))
         free -= {False: kept, "selective": _SELECTIVE_INPUTS * input_bytes, True: input_bytes}[modes[-1]]

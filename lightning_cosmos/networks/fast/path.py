@@ -66,6 +66,10 @@ class FastPath:
             if isinstance(block.forward, BlockForward):
                 block.forward.plan = self._plan
 
+    def note_encoding(self, working_bytes: float) -> None:
+        if self._plan is not None:
+            self._plan.encoder_bytes = working_bytes
+
     def note_update(self) -> None:
         if self._plan is not None:
             self._plan.updates += 1
@@ -147,9 +151,9 @@ class FastPath:
         if self.graphs and not self._replayed and not self._explained and not is_undecided:
             self._explained = True
             log.info(
-                "cuda_graphs is not used: it needs DiffusionModule.training_step to train each of a CosmosDiT's own "
-                "blocks on a GPU in mixed precision, without FSDP, context parallelism, recomputation, hooks, added "
-                "weights, or torch.compile around the whole network."
+                "cuda_graphs is not used: it needs DiffusionModule.training_step to train each of a built-in "
+                "network's own blocks on a GPU in mixed precision, with memory to spare, and without FSDP, context "
+                "parallelism, recomputation, hooks, added weights, or torch.compile around the whole network."
             )
 
     def _prepare_ddp(self, net: Network, trainer: Any) -> None:

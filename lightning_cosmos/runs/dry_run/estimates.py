@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from lightning_cosmos.networks.fast.memory_plan import Mode, planned_modes
+from lightning_cosmos.networks.fast.memory_plan import USABLE_SHARE, Mode, planned_modes
 from lightning_cosmos.runs.dry_run.cards import Card
 from lightning_cosmos.runs.dry_run.job import Job
 
@@ -68,7 +68,9 @@ def memory(job: Job, card: Card) -> Memory:
     costs: dict[Mode, float] = {False: kept, "selective": _SELECTIVE_INPUTS * given, True: given}
     parts["activations"] = sum(costs[mode] for mode in modes[:-1]) + at_work
     if job.has_previews or not job.has_cache:  # between steps it takes their place, unless CUDA graphs hold on to it
-        spare = 0 if job.graphs and not job.has_cache else parts["activations"]
+        is_roomy = sum(parts.values()) + job.encoding_bytes <= USABLE_SHARE * card.gib * 2**30
+        has_graphs = job.graphs and not any(modes) and (is_roomy or job.recompute != "auto")
+        spare = 0 if has_graphs and not job.has_cache else parts["activations"]
         parts["VAE at work"] = max(0, job.encoding_bytes - spare)
     return Memory({name: size for name, size in parts.items() if size}, modes)
 

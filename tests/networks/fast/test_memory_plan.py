@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from lightning_cosmos import contracts
 from lightning_cosmos.modules import DiffusionModule
-from lightning_cosmos.networks import CosmosDiT, LoRA
+from lightning_cosmos.networks import CosmosDiT, LoRA, Tokenizer
 from lightning_cosmos.networks.fast import memory_plan
 from lightning_cosmos.networks.fast.memory_plan import MemoryPlan
 from tests.commands import column, fit, load_checkpoint
@@ -75,6 +75,17 @@ def test_graphs_wait_until_a_step_is_known_to_fit(tmp_path, monkeypatch, capsys,
     assert capsys.readouterr().out.count("1 of 2 blocks are recomputed wholly") == (not room)
     torch.testing.assert_close(*(column(tmp_path / run, "train/loss") for run in ("auto", "plain")), rtol=0, atol=0)
     torch.testing.assert_close(*(dict(load_checkpoint(tmp_path / run)["state_dict"]) for run in ("auto", "plain")))
+
+
+@pytest.mark.parametrize("encoder_gib, replays", [(6, 0), (1, 3 * 4)])
+def test_graphs_leave_room_for_an_encoder_that_runs_in_the_step(tmp_path, monkeypatch, encoder_gib, replays):
+    settings = {"trainer.precision": "bf16-mixed", "model.net.attention_head_dim": 16, "data.image_fraction": 0}
+    settings |= {"preview": None, "validation.every_n": 6, "model.cuda_graphs": True}
+    use_tapes(monkeypatch)
+    monkeypatch.setattr(memory_plan, "room", lambda device: 2 * 2**30)
+    monkeypatch.setattr(Tokenizer, "memory_gib", encoder_gib, raising=False)
+    fit(tmp_path, settings | {"model.activation_checkpointing": "auto"})
+    assert Tape.replays == replays
 
 
 @pytest.mark.gpu
