@@ -48,7 +48,7 @@ def ours(case: tuple, options: dict[str, Any], *, nano: bool = False, live: bool
     config = "cosmos3_nano_lora" if nano else "cosmos3_edge"
     workload = Workload(config, latent_shape(*size), settings, text, caption="x" * TEXT_TOKENS)
     # The loader gets 24 micro-batches ahead while the blocks compile, which would hide a slow cache from a short run.
-    window = 5 if case is SMALL and HAS_GPU and not live else 2
+    window = 8 if case is not LARGE and HAS_GPU and not live else 2
     return time_fit(workload, options, window, windows=3 if HAS_GPU else 1)
 
 
@@ -77,13 +77,12 @@ def peer(case: tuple, **options: Any) -> Result:
     return in_own_process(_peer_process, case, **options)
 
 
-FP8, GRAPHS, ONE_CLIP = {"model.fp8": True}, {"model.cuda_graphs": True}, (SMALL[0], 1, 4)
+FP8, NO_GRAPHS, ONE_CLIP = {"model.fp8": True}, {"model.cuda_graphs": False}, (SMALL[0], 1, 4)
 # A case is compared with the fastest of the diffusers cases whose name begins as its own does.
 CASES: dict[str, Callable[[], Result]] = {
     "256-diffusers": lambda: peer(SMALL),
     "256-diffusers-graphs": lambda: peer(SMALL, graphs=True),
     "256-live": lambda: ours(SMALL, {}, live=True),
-    "256-live-graphs": lambda: ours(SMALL, GRAPHS, live=True),
     "256-live-fp8": lambda: ours(SMALL, FP8, live=True),
     "256-cached": lambda: ours(SMALL, {}),
     "256-cached-fp8": lambda: ours(SMALL, FP8),
@@ -94,6 +93,8 @@ CASES: dict[str, Callable[[], Result]] = {
     "480-cached": lambda: ours(LARGE, {}),
     "480-cached-fp8": lambda: ours(LARGE, FP8),
     "edge-lora-16-gb": lambda: ours(ONE_CLIP, LORA | CARD_16),
+    "edge-lora-no-graphs": lambda: ours(ONE_CLIP, LORA | CARD_16 | NO_GRAPHS),
+    "nano-lora": lambda: ours(ONE_CLIP, {}, nano=True),
     "nano-lora-24-gb": lambda: ours(ONE_CLIP, CARD_24, nano=True),
 }
 

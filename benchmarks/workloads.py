@@ -123,10 +123,11 @@ def as_flags(workload: Workload, settings: Mapping[str, Any]) -> list[str]:
 
 
 def time_fit(workload: Workload, options: Mapping[str, Any], window: int = 3, windows: int = 3) -> Result:
-    """Medians over logging windows, after two steps of warm-up. The run is then killed, to spare its checkpoint."""
+    """Medians over logging windows, after two steps of warm-up. The run is then killed."""
     with tempfile.TemporaryDirectory() as folder:
         logging = {"trainer.log_every_n_steps": window, "iter_speed.hit_thres": 2}
-        command = fit_command(workload, folder, {**logging, **options})
+        # The checkpointer locks its host memory during the first steps, which would slow a run this short.
+        command = fit_command(workload, folder, {**logging, "checkpoint": None, **options})
         began, first_step, rows = time.monotonic(), float("nan"), []
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
             assert process.stdout is not None
