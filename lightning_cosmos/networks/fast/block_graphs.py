@@ -125,7 +125,7 @@ class BlockGraphs:
         each_skips = [NO_SHORTCUTS] * (len(blocks) - 1) + [skips]
         for shortcuts in dict.fromkeys(each_skips):
             self._warm_up(blocks[0], _leaves(examples), shortcuts)
-        inputs, passes = _leaves(examples), []
+        inputs, passes = self._shared(_leaves(examples)), []
         x, d_output = inputs[0], torch.zeros_like(inputs[0])
         with self._capturing(self._pool) as forward:
             for block, shortcuts in zip(blocks, each_skips, strict=True):
@@ -139,6 +139,11 @@ class BlockGraphs:
             recording.backward.insert(0, backward)
             d_output = x.grad  # type: ignore[assignment]
         self._recordings[key] = recording
+
+    def _shared(self, inputs: list[Tensor]) -> list[Tensor]:
+        """With other recordings' in place of those that take no gradient. Each bucket would hold a large text."""
+        held = {_slot(*each): each[1] for other in self._recordings.values() for each in enumerate(other.inputs)}
+        return [own if own.requires_grad else held.get(_slot(place, own), own) for place, own in enumerate(inputs)]
 
     def _warm_up(self, block: StackedBlock, inputs: list[Tensor], shortcuts: Shortcuts) -> None:
         """Compiling and tuning cannot be captured. This has gradients of its own, as the inputs may hold a NaN."""
@@ -226,6 +231,10 @@ def _stand_in(weight: Tensor, gradient: Tensor | None) -> Tensor:
 def _has_moved(weight: Tensor, stand_in: Any) -> bool:
     gradient = stand_in.grad if weight.grad is None else weight.grad
     return weight.data_ptr() != stand_in.data_ptr() or gradient.data_ptr() != stand_in.grad.data_ptr()
+
+
+def _slot(place: int, tensor: Tensor) -> tuple:
+    return place, tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
 
 
 def _leaves(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -10,6 +10,7 @@ from lightning_cosmos.networks import CosmosDiT
 from lightning_cosmos.networks.fast.block_graphs import BlockGraphs
 from tests.commands import assert_exports_its_average, assert_same_run, fit, on_ranks, options
 from tests.networks.fast.tapes import Tape, use_tapes
+from tests.tiny_models import randomise
 
 SETTINGS = {"trainer.precision": "bf16-mixed", "data.batch_size": 2, "data.image_fraction": 0.5}
 SETTINGS |= {"model.net.attention_head_dim": 16, "trainer.max_steps": 8, "validation.every_n": 5}
@@ -53,6 +54,21 @@ def test_a_pass_whose_activations_were_overwritten_is_refused(monkeypatch, twice
         loss.backward(retain_graph=True)
     with pytest.raises(InputError, match="one forward and one backward"):
         loss.backward()
+
+
+def test_clips_of_several_sizes_hold_one_text_and_each_reads_its_own(monkeypatch):
+    use_tapes(monkeypatch)
+    net = CosmosDiT(num_attention_heads=1, attention_head_dim=16, num_layers=2, text_embed_dim=8, adaln_lora_dim=4)
+    net, graphs = randomise(net, 0), BlockGraphs()
+    for side in (6, 4, 6, 4):
+        inputs, gradients = (torch.randn(1, 16, 1, side, side), torch.ones(1), torch.randn(1, 3, 8)), []
+        for net.block_runner in (None, graphs):
+            net.zero_grad()
+            net(*inputs).square().mean().backward()
+            gradients.append([weight.grad.clone() for weight in net.parameters()])
+        torch.testing.assert_close(*gradients)
+    large, small = (recording.inputs[1] for recording in graphs._recordings.values())
+    assert large is small
 
 
 def test_warming_up_on_a_nan_spoils_no_gradient(monkeypatch):
