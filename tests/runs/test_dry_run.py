@@ -36,7 +36,8 @@ def report(capsys, line):
         ("predict2_2b --config fp8", 66.0, 30 / 29.8),
         ("predict2_2b_lora --model.activation_checkpointing selective", 15.7, 2.14),
         ("predict2_2b_full --model.activation_checkpointing selective", 46.6, 2.20),
-        ("predict2_2b_lora --model.activation_checkpointing true", 11.8, 2.48),
+        ("predict2_2b_lora --model.activation_checkpointing true", 12.1, 2.62),
+        ("predict2_2b_lora", 68.7, 1.94),
         ("predict2_2b_full", 67.8, 2.14),
         ("predict2_5_2b_lora --model.activation_checkpointing true", 13.2, None),
     ],
@@ -69,6 +70,10 @@ def test_it_is_near_the_memory_that_a_run_allocates(tmp_path, changes):
         ),
         ("predict2_14b_fsdp --data.cache c --config context_parallel --gpus 2", None),
         ("cosmos3_nano_lora --gpu 4090", None),
+        (
+            "cosmos3_nano_lora --gpu 4090 --data.cache c --data.live_text true",
+            ["with --model.activation_checkpointing true --data.live_text false"],
+        ),
         ("predict2_14b_fsdp --data.cache c", ["on 8 GPUs", "with --trainer.strategy auto --model.lora.rank 32"]),
     ],
 )

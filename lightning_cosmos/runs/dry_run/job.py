@@ -63,6 +63,7 @@ class Job:
     arithmetic: Arithmetic
     optimizer_bytes: float  # for each parameter
     encoder_bytes: float
+    live_text_bytes: float  # the part of those that runs even with a cache
     encoding_bytes: float  # working memory
     batch_size: int
     accumulation: int
@@ -141,6 +142,7 @@ def _job(cli: _WeightlessCLI, gpus: int | None) -> Job:
     arithmetic: Arithmetic = "float32" if "16" not in str(trainer.precision) else "float8" if model.fp8 else "16-bit"
     tokens, weights = model.tokens_per_batch(sample), _weights(net)
     require(tokens, unknown)
+    text_bytes = _encoder_bytes(text_encoder, net)
     return Job(
         weights=weights,
         weights_with_lora=None if model.lora else _with_lora(net),
@@ -150,7 +152,8 @@ def _job(cli: _WeightlessCLI, gpus: int | None) -> Job:
         cost=blocks[0].cost(tokens, text_tokens, arithmetic),
         arithmetic=arithmetic,
         optimizer_bytes=_optimizer_bytes(model.make_optimizer or DEFAULT_OPTIMIZER),
-        encoder_bytes=_encoder_bytes(model.tokenizer, net) + _encoder_bytes(text_encoder, net),
+        encoder_bytes=_encoder_bytes(model.tokenizer, net) + text_bytes,
+        live_text_bytes=text_bytes if isinstance(data, FolderDataModule) and data.live_text else 0,
         encoding_bytes=getattr(model.tokenizer, "memory_gib", 0) * GIB,
         batch_size=data.batch_size,
         accumulation=trainer.accumulate_grad_batches,

@@ -63,6 +63,8 @@ def _smaller_batches(job: Job) -> Iterator[Job]:
 def _cached(job: Job) -> Iterator[Job]:
     if job.can_cache and not job.has_cache and job.encoder_bytes:
         yield replace(job, has_cache=True)
+    if job.live_text_bytes:
+        yield replace(job, has_cache=True, live_text_bytes=0)
 
 
 def _viewing(job: Job) -> Iterator[Job]:
@@ -121,6 +123,7 @@ def _options(old: Job, new: Job) -> str:
         "batch_size": f"--data.batch_size {new.batch_size}",
         "accumulation": f"--trainer.accumulate_grad_batches {new.accumulation}",
         "has_cache": "--data.cache DIR",
+        "live_text_bytes": "--data.live_text false",
         "has_ema": "--ema null",
         "weights": "--model.lora.rank 32",
     }
