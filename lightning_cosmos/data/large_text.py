@@ -25,11 +25,18 @@ class _Pinning:
         self._text: Tensor | Future[Tensor] = text
 
     def pin_memory(self) -> "_Pinning":
-        self._text = _threads(torch.cuda.current_device()).submit(Tensor.pin_memory, self._text)  # type: ignore[arg-type]
+        self._text = _threads(torch.cuda.current_device()).submit(_pinned, self._text)  # type: ignore[arg-type]
         return self
 
     def result(self) -> Tensor:
         return self._text.result() if isinstance(self._text, Future) else self._text
+
+
+def _pinned(text: Tensor) -> Tensor:
+    try:
+        return text.pin_memory()
+    except RuntimeError:  # no more memory can be locked; raised in the middle of a step, that would lose the run
+        return text
 
 
 @functools.cache

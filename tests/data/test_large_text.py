@@ -39,6 +39,16 @@ def test_several_batches_are_pinned_at_once_and_keep_their_order(monkeypatch):
     assert [large_text.once_pinned(batch)[TEXT_EMBEDDINGS].max() for batch in pinning] == [-1, -2, -3]
 
 
+def test_text_that_cannot_be_pinned_still_arrives(monkeypatch):
+    def refuse(text):
+        raise RuntimeError("CUDA error: out of memory")
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", refuse)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: -1)
+    batch = large_text.pinned_apart({TEXT_EMBEDDINGS: (text := torch.ones(1, ROWS, 1024))})
+    assert large_text.once_pinned(torch.utils.data._utils.pin_memory.pin_memory(batch))[TEXT_EMBEDDINGS] is text
+
+
 class Busy(CosmosModule):
     """Reads each text before and after slow work, so that the host is several micro-batches ahead."""
 
