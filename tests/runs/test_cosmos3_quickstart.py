@@ -105,6 +105,16 @@ def test_all_blocks_share_one_compiled_graph_for_each_shape(reference, tmp_path,
     assert len(graphs) == 2  # images and video
 
 
+def test_auto_admits_graphs_although_a_block_sees_only_its_part_of_the_text(tmp_path, monkeypatch):
+    use_tapes(monkeypatch)
+    settings = {"trainer.precision": "bf16-mixed", "data.batch_size": 2, "data.image_fraction": 0}
+    fit(
+        tmp_path,
+        settings | {"trainer.max_steps": 6, "model.cuda_graphs": True, "model.activation_checkpointing": "auto"},
+    )
+    assert Tape.replays
+
+
 def test_edges_activation_is_part_of_its_fp8_casts(tmp_path, monkeypatch):
     seen, cast_backward = [], float8.cast_backward
     monkeypatch.setattr(float8, "cast_backward", lambda *inputs: seen.append(inputs[-1]) or cast_backward(*inputs))

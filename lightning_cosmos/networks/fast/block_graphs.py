@@ -75,7 +75,7 @@ class BlockGraphs:
 
     @torch.compiler.disable
     def run(self, blocks: Sequence[StackedBlock], *inputs: Tensor, shortcuts: Shortcuts = NO_SHORTCUTS) -> Tensor:
-        is_admitted = self._plan is None or self._plan.admits_graphs(inputs[0])
+        is_admitted = self._plan is None or self._plan.admits_graphs(inputs)
         if not is_admitted:  # the graphs' memory may be needed
             self._recordings, self._stand_ins, self._working, self._rounding = {}, {}, WorkingWeights(), None
         if not is_admitted or any(internals.has_hooks(block) for block in blocks):  # a replay would not call them

@@ -1,6 +1,6 @@
 """`activation_checkpointing: auto`: each block recomputes only what the card has no room to keep."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -41,16 +41,18 @@ class MemoryPlan:
         self._kept: dict[tuple, int] = {}
         self._said: set[tuple] = set()
         self._modes: list[Mode] = []
-        self._roomy_size, self._was_tight = 0, False
+        self._roomy_sizes: set[tuple[int, int]] = set()
+        self._was_tight = False
 
-    def admits_graphs(self, x: Tensor) -> bool:
-        """Graphs hold their memory. So they wait until an input this large has fitted, and until none has not."""
-        return not self._was_tight and x.numel() <= self._roomy_size
+    def admits_graphs(self, inputs: Sequence[Tensor]) -> bool:
+        """Graphs hold their memory. So they wait until inputs this large have fitted, and until none have not."""
+        values, rows = _size(inputs)
+        return not self._was_tight and any(values <= most and rows <= longest for most, longest in self._roomy_sizes)
 
     @torch.compiler.disable
     def mode(self, index: int, block: nn.Module, inputs: Any, forward: Callable[[], Any]) -> Mode:
         tensors = internals.tensors_in(inputs)
-        if not tensors or (self.graphs and self.admits_graphs(tensors[0])):
+        if not tensors or (self.graphs and self.admits_graphs(tensors)):
             return False
         x, left = tensors[0], self.blocks - index
         mode: Mode = False
@@ -63,21 +65,26 @@ class MemoryPlan:
             mode = _BY_MEMORY[int(splitting_group().least(_BY_MEMORY.index(mode)))]
         self._modes = [*self._modes[:index], mode]
         if left == 1:
-            self._conclude(x, free)
+            self._conclude(tensors, free)
         return mode
 
-    def _conclude(self, x: Tensor, free: float | None) -> None:
-        wholly, partly = self._modes.count(True), self._modes.count("selective")
+    def _conclude(self, inputs: Sequence[Tensor], free: float | None) -> None:
+        x, wholly, partly = inputs[0], self._modes.count(True), self._modes.count("selective")
         self._was_tight |= bool(wholly or partly) or (free is not None and free < self.encoder_bytes)
         if self.updates < 2:  # the optimizer's state is still to come
             return
-        self._roomy_size = max(self._roomy_size, x.numel())
+        self._roomy_sizes.add(_size(inputs))
         if (wholly or partly) and x.shape not in self._said:
             self._said.add(x.shape)
             log.info(
                 f"To fit inputs of {tuple(x.shape)} in memory, {wholly} of {self.blocks} blocks are recomputed wholly "
                 f"and {partly} without their self-attention."
             )
+
+
+def _size(inputs: Sequence[Tensor]) -> tuple[int, int]:
+    """The tokens' values, and the rows of any text."""
+    return inputs[0].numel(), sum(text.shape[:2].numel() for text in inputs[1:2])
 
 
 def _first_that_fits(kept: float, input_bytes: float, gradient_bytes: int, blocks: int, free: float) -> Mode:

@@ -88,6 +88,20 @@ def test_graphs_leave_room_for_an_encoder_that_runs_in_the_step(tmp_path, monkey
     assert Tape.replays == replays
 
 
+@pytest.mark.parametrize("room", [0, 1e12])
+def test_graphs_wait_again_for_a_longer_text(monkeypatch, room):
+    plan, block = memory_plan.MemoryPlan(2, graphs=True), torch.nn.Linear(4, 4)
+    short, long = ((torch.ones(1, 4), torch.ones(1, rows, 4)) for rows in (2, 8))
+
+    def modes(inputs, room):
+        monkeypatch.setattr(memory_plan, "room", lambda device: room)
+        return [plan.mode(index, block, inputs, lambda: block(inputs[0])) for index in range(2)]
+
+    plan.updates = 2
+    assert modes(short, 1e12) == [False, False] and plan.admits_graphs(short) and not plan.admits_graphs(long)
+    assert modes(long, room) == [not room, False] and plan.admits_graphs(long) == bool(room)
+
+
 @pytest.mark.gpu
 def test_room_follows_a_limit_on_the_process():
     device = torch.device("cuda", 0)
