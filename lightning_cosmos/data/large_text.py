@@ -1,4 +1,4 @@
-"""Getting cached text of many megabytes a sample, such as Cosmos 3's, to the GPU as fast as the GPU uses it.
+"""Getting cached text of many megabytes a sample, such as Cosmos 3's, to the GPU with less waiting.
 
 torch pins batches in one thread, and Lightning copies them between the kernels of two micro-batches. Here several
 threads pin the text, and its copy runs beside the micro-batch before.

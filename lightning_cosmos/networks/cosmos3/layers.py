@@ -113,7 +113,7 @@ class JointAttention(nn.Module):
 
 
 def block_cost(config: Mapping[str, Any], S: int, L: int) -> BlockCost:
-    """For S tokens, and L of text. FP8 keeps no more."""
+    """For S tokens, and L of text. FP8 is taken to keep as much as 16 bits do."""
     D, hidden, ups = config["hidden_size"], config["intermediate_size"], 1 + (config["hidden_act"] == "silu")
     Q, K = (config[name] * config["head_dim"] for name in ("num_attention_heads", "num_key_value_heads"))
     kept = S * (4 * D + 3 * Q + 3 * K + (1 + ups) * hidden) + 5 * L * K  # with the text before and after dropout

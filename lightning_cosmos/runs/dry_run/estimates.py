@@ -53,7 +53,7 @@ def memory(job: Job, card: Card) -> Memory:
         "gradients": 4 * whole.trained / job.shards + 4 * whole.trained * (has_whole_gradients or job.copies_gradients),
         "optimizer": job.optimizer_bytes * whole.trained / job.shards,
         "EMA": 4 * whole.trained / job.shards * job.has_ema,
-        "encoders": job.live_text_bytes if job.has_cache else job.encoder_bytes,
+        "encoders": job.running_encoder_bytes,
         "working copies": _gathered(job) if job.is_sharded else _cached_casts(job),
     }
     share = job.batch_size * _itemsize(job) / job.context

@@ -84,6 +84,10 @@ class Job:
     syncs_micro_batches: bool = False
 
     @property
+    def running_encoder_bytes(self) -> float:
+        return self.live_text_bytes if self.has_cache else self.encoder_bytes
+
+    @property
     def shards(self) -> int:
         return (self.shard_size or self.gpus) if self.is_sharded else 1
 

@@ -47,6 +47,6 @@ def _time(job: Job, card: Card, needed: Memory) -> str:
     if (time := seconds(job, card, needed.modes)) is None:
         return "not estimated; that needs mixed precision and a known --gpu."
     transfers = f", {1 - time.computing / time.total:.0%} of it in transfers" * (job.gpus > 1)
-    lacking = ["encoding"] * bool(job.live_text_bytes if job.has_cache else job.encoder_bytes)
+    lacking = ["encoding"] * bool(job.running_encoder_bytes)
     lacking += ["the cost of running uncompiled"] * (not job.compiles)
     return f"{time.total:.3g} s a step{transfers}" + f", plus {' and '.join(lacking)}" * bool(lacking) + "."
